@@ -1,0 +1,92 @@
+"""The delta rule a chunk at a time. With ``T`` from the Householder solve on the keys, ``G`` the running
+sum of ``g`` within the chunk, and ``D[i, j] = exp(g_{j+1} + ... + g_i)`` for ``i >= j``, else 0:
+
+    U  = (T * D) (V - exp(G) * (K S))
+    O  = scale * (exp(G) * (Q S) + (Q K' * D) U)
+    S <- exp(G_last) S + K' (D[last, :] * U)
+
+Only the first and last lines run chunk after chunk; the rest is done for all chunks at once.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqmix.ops.backends import no_autocast, working_dtype
+from seqmix.ops.bounds import ChunkLayout, chunk_layout
+from seqmix.ops.portable.chunks import CHUNK, from_chunks, gate_sums, householder_solve, to_chunks
+
+
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    g: Tensor | None,
+    scale: float,
+    initial_state: Tensor | None,
+    normalize_qk: bool,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The output and the final states."""
+    batch, length, heads, value_size = v.shape
+    dtype, groups = working_dtype(v.dtype), heads // k.shape[2]
+    sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    if initial_state is None:
+        initial_state = v.new_zeros(sequences, heads, k.shape[3], value_size, dtype=dtype)
+    # Every document leaves part of a chunk empty, so short documents get short chunks.
+    size = min(CHUNK, max(length, 1) if cu_seqlens is None else length // sequences + 1)
+    layout = None if cu_seqlens is None else chunk_layout(length, cu_seqlens, size)
+
+    def chunked(x: Tensor) -> Tensor:
+        return to_chunks(x if layout is None else _take(x, layout.token), size, dtype)
+
+    def per_value_head(x: Tensor) -> Tensor:
+        if normalize_qk:
+            x = x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6)
+        return x if groups == 1 else x.repeat_interleave(groups, dim=2)
+
+    with no_autocast(v.device):
+        queries, keys = scale * per_value_head(chunked(q)), per_value_head(chunked(k))
+        gates = None if g is None else chunked(g[..., None])
+        out, state = _scan(queries, keys, chunked(v), chunked(beta[..., None]), gates, initial_state, layout)
+    if layout is None:
+        return from_chunks(out, length, v.dtype), state
+    return _take(from_chunks(out, layout.token.shape[0], v.dtype), layout.slot), state
+
+
+def _scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    g: Tensor | None,
+    initial: Tensor,
+    layout: ChunkLayout | None,
+) -> tuple[Tensor, Tensor]:
+    """The three lines above, on chunked tensors and scaled queries."""
+    solve, overlap = householder_solve(k, beta), (q @ k.mT).tril()
+    read_keys, write_keys, kept = k, k, None
+    if g is not None:
+        decay, from_start, to_end = (sums.exp() for sums in gate_sums(g))
+        solve, overlap = solve * decay, overlap * decay
+        q, read_keys, write_keys = from_start * q, from_start * k, to_end * k
+        kept = from_start[..., -1:, :].unbind()
+    fresh = None if layout is None else initial.index_select(0, layout.document).split(1)
+
+    state, before, updates, after = initial, [], [], []
+    for c, (mix, values, read, write) in enumerate(zip(solve, v, read_keys, write_keys, strict=True)):
+        if layout is not None and fresh is not None:
+            state = fresh[0] if c == 0 else torch.where(layout.opens[c], fresh[c], state)
+        before.append(state)
+        updates.append(mix @ (values - read @ state))
+        state = (state if kept is None else kept[c] * state) + write.mT @ updates[-1]
+        after.append(state)
+
+    out = q @ torch.stack(before) + overlap @ torch.stack(updates)
+    return out, state if layout is None else torch.cat(after).index_select(0, layout.last_chunk)
+
+
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    """``x[:, index]``, where an index one past the end gives zeros."""
+    return F.pad(x, (0, 0, 0, 0, 0, 1)).index_select(1, index)

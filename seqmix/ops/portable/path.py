@@ -1,0 +1,160 @@
+"""PaTH as a tree of ordinary attention. Per chunk, with ``T`` from the Householder solve:
+
+    Qb = Q - lower(Q W') T W                    queries carried back to the chunk's start
+    Kf = K - (T strict_lower(W K'))' W          keys carried forward to its end
+    P  = I - (T W)' W                           H_first ... H_last
+    logits within the chunk = Q K' - lower(Q W') T strict_lower(W K')
+
+Neighbouring spans L and R then join pairwise. Their keys and queries meet at the midpoint, so the logits
+between them are a plain ``Q_R K_L'``, and the joined span has
+
+    Q_R <- Q_R P_L'        K_L <- K_L P_R        P <- P_L P_R
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqmix.ops.backends import no_autocast, working_dtype
+from seqmix.ops.bounds import first_visible
+from seqmix.ops.portable.chunks import CHUNK, NEVER, from_chunks, gate_sums, householder_solve, to_chunks
+from seqmix.ops.portable.softmax import Attended, attend_to_past, average, band_bias, merge
+
+
+class Span(NamedTuple):
+    """A run of tokens that have attended to each other, with all that its neighbours need of it.
+
+    Tensors are ``[spans, batch, key heads, group, tokens, dim]``; a group of query heads shares its keys,
+    values and product, which have size 1 on that axis.
+    """
+
+    queries: Tensor  # scaled, and carried back to the span's start
+    keys: Tensor  # carried forward to its end
+    values: Tensor
+    product: Tensor  # H_first ... H_last, [..., K, K]
+    out: Tensor  # attention within the span
+    lse: Tensor
+    query_gates: Tensor | None  # g_first + ... + g_i
+    key_gates: Tensor | None  # g_{j+1} + ... + g_last
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Span":
+        return Span(*(None if x is None else function(x) for x in self))  # type: ignore[arg-type]
+
+
+def path_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    beta: Tensor,
+    g: Tensor | None,
+    scale: float,
+    window: int | None,
+    cu_seqlens: Tensor | None,
+    prune: bool,
+) -> Tensor:
+    """Exact whatever ``prune`` says. A packed row costs as much as one document of its length."""
+    length, key_heads, dtype = q.shape[1], k.shape[2], working_dtype(q.dtype)
+    beta, g = beta[..., None], None if g is None else g[..., None]
+    if window is not None and window >= length:
+        window = None
+
+    if cu_seqlens is not None:
+        position = torch.arange(length, device=q.device)[:, None, None]
+        first = first_visible(length, None, cu_seqlens, q.device)[:, None, None]
+        real = first <= position
+        q, k, v, w, beta = (torch.where(real, x, 0) for x in (q, k, v, w, beta))
+        # A gate that forgets everything parts each document, and each padding token, from all before it.
+        g = torch.where(
+            first < position, torch.zeros_like(beta, dtype=dtype) if g is None else g.to(dtype), NEVER
+        )
+
+    def chunked(x: Tensor) -> Tensor:
+        return to_chunks(x, min(CHUNK, max(length, 1)), dtype).unflatten(2, (key_heads, -1))
+
+    with no_autocast(q.device):
+        gates = None if g is None else chunked(g)
+        chunks = chunk_spans(
+            scale * chunked(q), chunked(k), chunked(v), chunked(w), chunked(beta), gates, window
+        )
+        out = from_chunks(join_all(chunks, window).out.flatten(2, 3), length, v.dtype)
+    return out if cu_seqlens is None else torch.where(real, out, 0)
+
+
+def chunk_spans(
+    q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor | None, window: int | None
+) -> Span:
+    """Each chunk as a span. ``q`` is already scaled, and ``beta`` and ``g`` end in an axis of size 1."""
+    solve = householder_solve(w, beta)
+    query_overlap = (q @ w.mT).tril()
+    key_steps = solve @ (w @ k.mT).tril(-1)
+    steps = solve @ w
+
+    logits = q @ k.mT - query_overlap @ key_steps
+    logits = logits + band_bias(logits, 0, window)
+    query_gates = key_gates = None
+    if g is not None:
+        gates, query_gates, key_gates = gate_sums(g)
+        logits = logits + gates
+    out, lse = average(logits, v)
+
+    product = torch.eye(w.shape[-1], dtype=w.dtype, device=w.device) - steps.mT @ w
+    return Span(q - query_overlap @ steps, k - key_steps.mT @ w, v, product, out, lse, query_gates, key_gates)
+
+
+def join(left: Span, right: Span, window: int | None) -> Span:
+    """The span of ``left`` followed by ``right``. They may differ in length."""
+    out, lse = attend_across(left, right, window)
+    query_gates = key_gates = None
+    if left.query_gates is not None:
+        assert left.key_gates is not None and right.query_gates is not None and right.key_gates is not None
+        query_gates = _cat(left.query_gates, right.query_gates + left.query_gates[..., -1:, :])
+        key_gates = _cat(left.key_gates + right.query_gates[..., -1:, :], right.key_gates)
+    return Span(
+        queries=_cat(left.queries, right.queries @ left.product.mT),
+        keys=_cat(left.keys @ right.product, right.keys),
+        values=_cat(left.values, right.values),
+        product=left.product @ right.product,
+        out=_cat(left.out, out),
+        lse=_cat(left.lse, lse),
+        query_gates=query_gates,
+        key_gates=key_gates,
+    )
+
+
+def attend_across(left: Span, right: Span, window: int | None) -> Attended:
+    """The attention of the queries of ``right`` once they have also seen the keys of ``left``."""
+    near = slice(None if window is None else -window, None)
+    key_bias = None if left.key_gates is None else left.key_gates[..., near, :]
+    out, lse = attend_to_past(
+        right.queries[..., :window, :], left.keys[..., near, :], left.values[..., near, :], key_bias, window
+    )
+    out_of_reach = right.out.shape[-2] - out.shape[-2]
+    if out_of_reach > 0:
+        out, lse = F.pad(out, (0, 0, 0, out_of_reach)), F.pad(lse, (0, 0, 0, out_of_reach), value=NEVER)
+    if right.query_gates is not None:
+        lse = lse + right.query_gates
+    return merge(Attended(right.out, right.lse), Attended(out, lse))
+
+
+def join_all(spans: Span, window: int | None) -> Span:
+    """Join the spans along the first axis into one, a level of the tree at a time.
+
+    The odd span out at each level joins the tail: the short last node, made of the earlier levels' odd spans.
+    """
+    tail = None
+    while True:
+        count = spans.out.shape[0]
+        if count % 2 == 1:
+            last = spans if count == 1 else spans.map(lambda x: x[-1:])
+            tail = last if tail is None else join(last, tail, window)
+            if count == 1:
+                return tail
+        spans = join(spans.map(lambda x: x[:-1:2]), spans.map(lambda x: x[1::2]), window)
+
+
+def _cat(left: Tensor, right: Tensor) -> Tensor:
+    return torch.cat([left, right], dim=-2)
