@@ -1,0 +1,1 @@
+"""Benchmarks of seqmix beside its peers. Run them as modules from the repository root."""

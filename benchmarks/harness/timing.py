@@ -1,0 +1,58 @@
+"""Time and peak memory of one call."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypedDict
+
+import torch
+
+MIN_REPEATS = 3
+TIMED_MS = 100
+
+
+class Cost(TypedDict):
+    ms: float
+    """The median time."""
+    peak_bytes: int | None
+    """The most memory held at once, above what was held before the call. None on a CPU."""
+
+
+def cost(call: Callable[[], object], device: torch.device) -> Cost:
+    """Measure `call`, which must have run once already so that compiling and tuning are over."""
+    if device.type != "cuda":
+        return Cost(ms=statistics.median(_wall_ms(call) for _ in range(MIN_REPEATS)), peak_bytes=None)
+
+    from triton.testing import do_bench
+
+    def call_and_wait() -> None:
+        call()
+        torch.cuda.synchronize()
+
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    call_and_wait()
+    peak = torch.cuda.max_memory_allocated() - held
+
+    # do_bench takes a duration, and would time a slow call only once.
+    duration = max(TIMED_MS, (MIN_REPEATS + 0.5) * _wall_ms(call_and_wait))
+    return Cost(ms=do_bench(call, rep=duration, return_mode="median"), peak_bytes=peak)
+
+
+def set_autotune_duration(ms: float) -> None:
+    """Make Triton's autotuner time each candidate for `ms`, where its own default is 100.
+
+    The peers try over a thousand candidates on a full run. Winners persist in the Triton cache.
+    """
+    from triton.runtime.autotuner import Autotuner
+    from triton.testing import do_bench
+
+    Autotuner.do_bench = staticmethod(partial(do_bench, warmup=ms / 4, rep=ms))
+
+
+def _wall_ms(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return 1e3 * (time.perf_counter() - start)

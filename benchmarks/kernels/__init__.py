@@ -1,0 +1,1 @@
+"""Forward and backward times of the ops: `python -m benchmarks.kernels --help`."""

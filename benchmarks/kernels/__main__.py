@@ -1,0 +1,77 @@
+"""Check, then time, the PaTH and delta rule ops beside their peers.
+
+Exits with 1 if a seqmix result is wrong or missing. A peer's failure is only recorded.
+"""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import results
+from benchmarks.kernels import table
+from benchmarks.kernels.rows import select
+from benchmarks.kernels.run import Settings, compile_rows, succeeded, time_rows
+from benchmarks.kernels.sides import DEFAULT_SIDES, SIDES
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help="names or glob patterns (default: all)")
+    add("--list", action="store_true", help="print the chosen rows and stop")
+    add("--sides", default=",".join(DEFAULT_SIDES), help=f"any of {','.join(SIDES)} (default: %(default)s)")
+    add("--out", type=Path, help="the JSON file to write (default: a new one in benchmarks/results)")
+    warm = parser.add_mutually_exclusive_group()
+    warm.add_argument("--warm-only", action="store_true", help="compile in parallel and time nothing")
+    warm.add_argument("--no-warm", action="store_true", help="leave compiling to the timed process")
+    add("--processes", type=int, default=min(16, os.cpu_count() or 1), help="for compiling")
+    add("--timeout", type=float, default=Settings.timeout, help="seconds for the warm-up, or a side on a row")
+    add("--tune-ms", type=float, default=Settings.tune_ms, help="for each of a peer's autotuning candidates")
+    add("--max-tokens", type=int, help="shorten each row to this many tokens, for a quick trial")
+    add("--device", default=Settings.device, choices=("cuda", "cpu"), help="cpu suits seqmix-torch only")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    sides = list(dict.fromkeys(args.sides.split(",")))
+    if unknown := [side for side in sides if side not in SIDES]:
+        parser.error(f"unknown side {unknown[0]!r}; choose from {', '.join(SIDES)}")
+    try:
+        rows = select(args.rows)
+    except ValueError as error:
+        parser.error(str(error))
+    if args.max_tokens:
+        rows = [row.shortened(args.max_tokens) for row in rows]
+
+    if args.list:
+        for row in rows:
+            print(f"{row.name:36} {row.table:14} {row.heads} heads, {row.key_heads} key heads")
+        return 0
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("no CUDA device; to try the command without one, add --device cpu --sides seqmix-torch")
+
+    settings = Settings(args.device, args.tune_ms, args.timeout)
+    if args.device == "cuda" and not args.no_warm:
+        start = time.monotonic()
+        kernels = compile_rows(rows, sides, settings, args.processes)
+        print(f"warm-up: {kernels} Triton kernels in {time.monotonic() - start:.0f} s", flush=True)
+    if args.warm_only:
+        return 0
+
+    header = results.environment(torch.device(args.device))
+    path = args.out or results.default_path("kernels", header)
+    run = time_rows(rows, sides, settings, header, path)
+    print(table.summary(run))
+    print(f"{run['card']}; raw figures in {path}")
+    return 0 if succeeded(run) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,107 @@
+"""Turn a result file of `benchmarks.kernels` into Markdown tables and a plot for the docs."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.harness import results
+from benchmarks.harness.results import Record
+from benchmarks.kernels import table
+from benchmarks.kernels.rows import PATH_FOX_GRID, PATH_GRID
+
+FOLDER = Path(__file__).parents[1] / "docs" / "generated"
+
+
+def markdown(run: Record, rows: Sequence[Record]) -> str:
+    """One table per pass, then anything that went wrong."""
+    sides = run["sides"]
+    blocks = []
+    for phase, title in table.PASSES.items():
+        columns = table.time_columns(sides, phase)
+        columns.append(table.rate_column(table.OURS, phase))
+        if phase == "forward_backward":
+            columns += [table.memory_column(side, phase) for side in sides]
+        blocks += [f"**{title}**", _markdown_table(table.cells(rows, columns))]
+    if problems := table.problems(rows):
+        blocks.append("\n".join(f"- `{problem.replace('`', '')}`" for problem in problems))
+    return "\n\n".join(blocks) + "\n"
+
+
+def setting(run: Record) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    return (
+        f"Measured on one {run['card']} on {run['date'][:10]} with {versions}. "
+        "Times are medians, in bf16. Memory is the peak above the inputs. "
+        "TFLOP/s counts only the products of plain attention over the visible keys.\n"
+    )
+
+
+def plot(run: Record, path: Path) -> bool:
+    """Draw time against length for each PaTH grid and head size. Return whether the run has any."""
+    from matplotlib.figure import Figure
+
+    panels: dict[str, list[Record]] = {}
+    for row in sorted(run["rows"], key=lambda row: (row["table"], row["head_dim"], row["length"])):
+        if row["table"] in (PATH_GRID, PATH_FOX_GRID):
+            panels.setdefault(f"{row['table']}, head size {row['head_dim']}", []).append(row)
+    if not panels:
+        return False
+
+    figure = Figure(figsize=(0.5 + 3.2 * len(panels), 3.6), layout="constrained")
+    all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (title, rows) in zip(all_axes, panels.items(), strict=True):
+        for index, side in enumerate(run["sides"]):
+            # The rows differ in their number of tokens, so raw times would not lie on one curve.
+            points = [
+                (row["length"], 1e3 * ms / (row["batch"] * row["length"]))
+                for row in rows
+                if (ms := table.milliseconds(row, side, "forward_backward"))
+            ]
+            if points:
+                axes.loglog(*zip(*points, strict=True), marker="o", color=f"C{index}", label=side)
+        lengths = [row["length"] for row in rows]
+        axes.set_xticks(lengths, map(str, lengths))
+        axes.set_xticks([], minor=True)
+        axes.set(title=title, xlabel="sequence length")
+        axes.grid(alpha=0.3)
+        if axes.lines:
+            axes.legend()
+    all_axes[0].set_ylabel("forward and backward, µs per token")
+    figure.savefig(path, dpi=130)
+    return True
+
+
+def write(run: Record, folder: Path) -> list[Path]:
+    """Write the report's files and return their paths."""
+    folder.mkdir(parents=True, exist_ok=True)
+    pages = {"setting": setting(run)}
+    pages |= {title: markdown(run, rows) for title, rows in table.by_table(run).items()}
+    paths = []
+    for title, text in pages.items():
+        paths.append(folder / f"kernels-{re.sub(r'[^a-z]+', '-', title.lower())}.md")
+        paths[-1].write_text(text)
+    picture = folder / "kernels-path.png"
+    return [*paths, picture] if plot(run, picture) else paths
+
+
+def _markdown_table(lines: list[list[str]]) -> str:
+    header, *body = lines
+    rule = [":--", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *body))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("results", nargs="?", type=Path, help="default: the newest in benchmarks/results")
+    parser.add_argument("--out", type=Path, default=FOLDER, help="default: docs/generated")
+    args = parser.parse_args(argv)
+    source = args.results or results.newest("kernels")
+    if source is None or not source.is_file():
+        parser.error(f"no results at {source or results.FOLDER}; run python -m benchmarks.kernels first")
+    for path in write(results.load(source), args.out):
+        print(path)
+
+
+if __name__ == "__main__":
+    main()

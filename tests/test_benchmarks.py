@@ -1,0 +1,195 @@
+"""The benchmark commands, on a CPU: tiny rows, with the torch backend standing in for the kernels."""
+
+import inspect
+import os
+import time
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend
+
+from benchmarks import report
+from benchmarks.harness import results
+from benchmarks.harness.warmup import Claims
+from benchmarks.harness.worker import JobFailed, Worker
+from benchmarks.kernels import run, table
+from benchmarks.kernels.__main__ import main
+from benchmarks.kernels.check import Check
+from benchmarks.kernels.problem import Problem
+from benchmarks.kernels.rows import ROWS, select
+from benchmarks.kernels.sides import SIDES, Sdpa, Seqmix
+
+CPU = torch.device("cpu")
+SETTINGS = run.Settings(device="cpu")
+
+
+def tiny(pattern):
+    (row,) = select([pattern])
+    groups = row.heads // row.key_heads
+    return replace(
+        row,
+        batch=min(row.batch, 2),
+        length=150,
+        head_dim=16,
+        key_heads=3,
+        heads=3 * groups,
+        documents=row.documents and (70, 1, 79),
+        window=row.window and 40,
+    )
+
+
+VARIED = ["*grouped", "path-*packed", "*window", "*pruned", "delta-*", "*k2v8", "gdn-*packed"]
+
+
+def test_rows_have_distinct_names_and_whole_documents():
+    assert select([]) == list(ROWS)
+    assert len({row.name for row in ROWS}) == len(ROWS)
+    for row in (*ROWS, *(row.shortened(4096) for row in ROWS)):
+        assert sum(row.documents or [row.length]) == row.length
+
+
+@pytest.mark.parametrize("pattern", ["*grouped", "path-*packed", "*window"])
+def test_flops_count_the_visible_keys(pattern):
+    row = tiny(pattern)
+    lengths = row.documents or [row.length]
+    pairs = sum(min(i + 1, row.window or length) for length in lengths for i in range(length))
+    assert row.attention_flops() == 4 * row.batch * row.heads * row.head_dim * pairs
+
+
+@pytest.mark.parametrize("pattern", VARIED)
+def test_a_right_result_is_timed(pattern):
+    row = tiny(pattern)
+    result = run.measure(row, "seqmix-torch", SETTINGS)
+    assert result["status"] == "ok"
+    assert result["forward"]["ms"] > 0 and result["forward_backward"]["ms"] > 0
+    assert set(result["errors"]) == {"out", *(f"d{name}" for name in Problem.draw(row, CPU).inputs)}
+
+
+def test_sdpa_is_judged_as_plain_attention():
+    verdict = Check(Problem.draw(tiny("*grouped"), CPU)).judge(Sdpa(SDPBackend.MATH))
+    assert set(verdict["errors"]) == {"out", "dq", "dk", "dv"}
+    assert verdict["over_limit"] == []
+
+
+class DropsFarKeys(Seqmix):
+    def forward(self, row, inputs, cu_seqlens):
+        return super().forward(replace(row, window=128), inputs, cu_seqlens)
+
+
+class HalvesTheGateGradient(Seqmix):
+    def convert(self, row, inputs):
+        return inputs | {"g": (inputs["g"] + inputs["g"].detach()) / 2}
+
+
+class SpoilsAnUnsampledHead(Seqmix):
+    def forward(self, row, inputs, cu_seqlens):
+        out = super().forward(row, inputs, cu_seqlens).clone()
+        out[0, 0, 1] = torch.nan
+        return out
+
+
+@pytest.mark.parametrize(
+    ("fault", "caught"),
+    [(DropsFarKeys, "out"), (HalvesTheGateGradient, "dg"), (SpoilsAnUnsampledHead, "out")],
+)
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_wrong_result_is_timed_only_for_a_peer(fault, caught, ours, monkeypatch, tmp_path):
+    side = fault("torch")
+    side.ours = ours
+    monkeypatch.setitem(SIDES, "faulty", side)
+    result = run.measure(tiny("pathfox-d64-8x4096"), "faulty", SETTINGS)
+    assert caught in result["over_limit"]
+    assert ("forward" in result) == (not ours)
+
+    record = {"rows": [{"name": "row", "sides": {"faulty": result}}]}
+    results.save(record, tmp_path / "run.json")
+    assert run.succeeded(results.load(tmp_path / "run.json")) == (not ours)
+    assert caught in table.problems(record["rows"])[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("pattern", "function"),
+    [
+        ("*pruned", "parallel_path_attn"),
+        ("delta-*", "chunk_delta_rule"),
+        ("gdn-*packed", "chunk_gated_delta_rule"),
+    ],
+)
+def test_fla_is_called_by_its_own_argument_names(pattern, function, monkeypatch):
+    fla_ops = pytest.importorskip("fla.ops")
+    parameters = inspect.signature(getattr(fla_ops, function)).parameters
+    received = {}
+    monkeypatch.setattr(fla_ops, function, lambda **arguments: (received.update(arguments), None))
+    monkeypatch.setenv("FLA_FLASH_QLA", "1")
+    problem = Problem.draw(tiny(pattern), CPU)
+    problem.passes(SIDES["fla"])["forward"]()
+    # A misspelt name would vanish into its **kwargs.
+    assert set(problem.inputs) <= set(received) <= set(parameters)
+
+
+def test_a_worker_outlives_errors_crashes_and_hangs():
+    with Worker(timeout=120) as worker:
+        first = worker.run(os.getpid)
+        with pytest.raises(JobFailed, match="ValueError"):
+            worker.run(partial(int, "x"))
+        assert worker.run(os.getpid) == first
+        with pytest.raises(JobFailed, match="exit code 3"):
+            worker.run(partial(os._exit, 3))
+        assert worker.run(os.getpid) != first
+    with Worker(timeout=0.1) as worker, pytest.raises(JobFailed, match="no result"):
+        worker.run(partial(time.sleep, 60))
+
+
+def test_each_claim_goes_to_one_taker(tmp_path):
+    one, other = Claims(tmp_path), Claims(tmp_path)
+    assert [one.take("kernel", "a"), other.take("kernel", "a"), other.take("kernel", "b")] == [
+        True,
+        False,
+        True,
+    ]
+    assert one.count("kernel") == 2
+
+
+def test_the_command_records_a_failing_peer_and_goes_on(tmp_path, capsys):
+    path = tmp_path / "run.json"
+    arguments = ["path-d64-1x*", "*k2v8", "--max-tokens", "64", "--device", "cpu", "--out", str(path)]
+    # cuDNN cannot run on a CPU.
+    assert main([*arguments, "--sides", "sdpa,seqmix-torch"]) == 0
+    saved = results.load(path)
+    statuses = [[result["status"] for result in row["sides"].values()] for row in saved["rows"]]
+    assert statuses == [["failed", "ok"], ["unsupported", "ok"]]
+    assert saved["versions"]["torch"] == torch.__version__
+    assert "sdpa failed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("arguments", [["nothing*"], ["--sides", "fal"]])
+def test_the_command_rejects_unknown_names(arguments, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert arguments[-1] in capsys.readouterr().err
+
+
+def test_the_report_gives_ratios_means_and_rates(tmp_path):
+    pytest.importorskip("matplotlib")
+
+    def timed(ms):
+        return {"status": "ok"} | {phase: {"ms": ms, "peak_bytes": 2**30} for phase in table.PASSES}
+
+    def row(length, peer_ms):
+        sides = {"seqmix": timed(2.0), "fla": timed(peer_ms), "sdpa": timed(1.0)}
+        shape = {"table": "PaTH", "batch": 1, "length": length, "head_dim": 64}
+        return {"name": f"t{length}", **shape, "attention_flops": 4e11, "sides": sides}
+
+    record = results.environment(CPU) | {
+        "sides": ["seqmix", "fla", "sdpa"],
+        "rows": [row(64, 4.0), row(128, 16.0)],
+    }
+    results.save(record, tmp_path / "run.json")
+    report.main([str(tmp_path / "run.json"), "--out", str(tmp_path)])
+    text = (tmp_path / "kernels-path.md").read_text()
+    assert "| t128 | 2.00 | 16.0 | 1.00 | 8.00 | 2.00 | 700 | 1.00 | 1.00 | 1.00 |" in text
+    assert "| geometric mean |  |  |  | 4.00 | 2.00 |" in text
+    assert (tmp_path / "kernels-path.png").read_bytes().startswith(b"\x89PNG")
