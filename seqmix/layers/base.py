@@ -1,0 +1,171 @@
+"""The base class of every layer, which owns `forward`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from seqmix.layers.options import check_option_names, positive_int, signature_options
+from seqmix.layers.padding import Packing, clear_padding, real_tokens
+from seqmix.ops.backends import check_backend
+from seqmix.ops.checks import Shapes
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixContext:
+    """What a layer's steps may know about the call. Later versions may add attributes.
+
+    Attributes:
+        cu_seqlens: The int32 boundaries of the documents in the one packed row, or None when each row is
+            a whole document. A masked batch arrives packed too. Tokens after the last boundary are
+            padding: their input is 0 and their output is discarded.
+    """
+
+    cu_seqlens: Tensor | None = None
+
+
+class SequenceMixer(nn.Module, ABC):
+    """A causal layer from `[batch, time, hidden_size]` to the same shape.
+
+    This class checks the input and deals with padding. A subclass supplies `project_in`, `mix` and
+    `project_out`, and only `mix` may look along time.
+
+    Args:
+        hidden_size: Channels of the input and the output.
+        num_heads: Number of query heads.
+        head_dim: Size of a head. The default is `hidden_size // num_heads`.
+        backend: The ops' backend: `"auto"`, `"triton"`, `"torch"` or `"reference"`.
+    """
+
+    #: The layer's own parameters that get `_no_weight_decay = True`, the mark that trainers look for.
+    no_weight_decay: ClassVar[tuple[str, ...]] = ()
+
+    # The function in `seqmix.ops` that a built-in type calls, so that its backend can be reported.
+    _op: ClassVar[str | None] = None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        *,
+        head_dim: int | None = None,
+        backend: str = "auto",
+        **rest: Any,
+    ) -> None:
+        super().__init__()
+        # Subclasses pass up the keywords that they do not know, so a misspelt one ends here.
+        check_option_names(type(self).__name__, rest, signature_options(type(self)).keys() - rest.keys())
+        self.hidden_size = positive_int("hidden_size", hidden_size)
+        self.num_heads = positive_int("num_heads", num_heads)
+        if head_dim is None and hidden_size % num_heads:
+            raise ValueError(
+                f"num_heads must divide hidden_size={hidden_size} unless head_dim is given, got {num_heads}"
+            )
+        self.head_dim = positive_int("head_dim", head_dim, default=hidden_size // num_heads)
+        check_backend(backend)
+        self.backend = backend
+
+    @abstractmethod
+    def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
+        """Map each token of `x`, alone, to named tensors of shape `[batch, time, heads, ...]`."""
+
+    @abstractmethod
+    def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
+        """Mix along time, causally and within each head and document, into `[batch, time, heads, dim]`."""
+
+    @abstractmethod
+    def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
+        """Map each token of `mixed`, alone, to `[batch, time, hidden_size]`. `x` is there for gates."""
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        cu_seqlens: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cache: None = None,
+    ) -> Tensor:
+        """Mix `x` along time. Padding may hold anything; its output and its gradient are 0.
+
+        Args:
+            x: `[batch, time, hidden_size]`.
+            cu_seqlens: Boundaries of documents packed into a batch of one row: int32 or int64,
+                `[documents + 1]`, sorted and starting at 0. Tokens after the last are padding.
+            attention_mask: `[batch, time]`, 1 for a real token and 0 for padding, which may sit anywhere.
+                It cannot be combined with `cu_seqlens`.
+            cache: Must be None: there is no incremental decoding yet.
+        """
+        if cache is not None:
+            raise NotImplementedError(
+                f"cache must be None, as seqmix has no incremental decoding yet; got {type(cache).__name__}"
+            )
+        shapes = self._check_input(x)
+        real = real_tokens(shapes, cu_seqlens, attention_mask)
+        x = clear_padding(x, real)
+        if real is not None and cu_seqlens is None and x.numel():
+            packing = Packing.of(real)
+            y = packing.unpack(self._run_steps(packing.pack(x), packing.cu_seqlens))
+        else:
+            y = self._run_steps(x, None if cu_seqlens is None else cu_seqlens.to(torch.int32))
+        return clear_padding(y, real)
+
+    def reset_parameters(self) -> None:
+        """Initialise every submodule. A subclass with parameters of its own extends this."""
+        reset_children(self)
+
+    def extra_repr(self) -> str:
+        return f"num_heads={self.num_heads}, head_dim={self.head_dim}, backend={self.backend!r}"
+
+    def _run_steps(self, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+        context = MixContext(cu_seqlens=cu_seqlens)
+        return self.project_out(self.mix(self.project_in(x, context), context), x, context)
+
+    def _check_input(self, x: Tensor) -> Shapes:
+        shapes = Shapes()
+        shapes["hidden_size"] = self.hidden_size
+        shapes.check("x", x, "B T hidden_size")
+        # Offloaded weights wait on the meta device, and quantised ones are integers: neither says what x is.
+        weights = [
+            weight for weight in self.parameters() if weight.is_floating_point() and not weight.is_meta
+        ]
+        if not weights:
+            return shapes
+        if not any(weight.device == x.device for weight in weights):
+            raise ValueError(f"x must be on the layer's device, {weights[-1].device}, got {x.device}")
+        autocast = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
+        if not autocast and not any(weight.dtype == x.dtype for weight in weights):
+            raise TypeError(f"x must have the layer's dtype, {weights[-1].dtype}, got {x.dtype}")
+        return shapes
+
+    # torch makes new parameter objects, without their marks, in assignment, `to_empty` and `deepcopy`.
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._mark_exempt()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._mark_exempt()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark_exempt()
+
+    def _mark_exempt(self) -> None:
+        for name, parameter in self.named_parameters(recurse=False):
+            if name in self.no_weight_decay:
+                vars(parameter)["_no_weight_decay"] = True
+
+
+def reset_children(module: nn.Module) -> None:
+    """Call `reset_parameters` on the outermost submodules that have it."""
+    for child in module.children():
+        reset = getattr(child, "reset_parameters", None)
+        if reset is None:
+            reset_children(child)
+        else:
+            reset()

@@ -1,0 +1,138 @@
+"""DeltaNet and Gated DeltaNet.
+
+S_t = exp(g_t) (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t',    o_t = scale * S_t' q_t
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seqmix import ops
+from seqmix.layers.base import MixContext, SequenceMixer
+from seqmix.layers.convolution import ShortConvolution
+from seqmix.layers.options import positive_float, positive_int
+from seqmix.layers.precision import RMSNorm, widen
+from seqmix.layers.registry import register
+from seqmix.ops.checks import check_flag
+
+
+@register("deltanet")
+class DeltaNet(SequenceMixer):
+    """Linear attention whose fixed-size state is updated by the delta rule.
+
+    Args:
+        num_v_heads: Heads of v and beta. It is a multiple of `num_heads`, which is the default.
+        head_v_dim: Size of a value head. The default is `head_dim`.
+        conv_size: Width of the short convolutions on q, k and v.
+        allow_neg_eigval: Let beta reach 2 instead of 1, so that a step can reflect the state.
+        norm_eps: Epsilon of the RMS norm on the output.
+        options: `head_dim` and `backend`, as for `SequenceMixer`.
+    """
+
+    _op = "delta_rule"
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        *,
+        num_v_heads: int | None = None,
+        head_v_dim: int | None = None,
+        conv_size: int = 4,
+        allow_neg_eigval: bool = False,
+        norm_eps: float = 1e-5,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(hidden_size, num_heads, **options)
+        self.num_v_heads = positive_int("num_v_heads", num_v_heads, default=num_heads)
+        if self.num_v_heads % num_heads:
+            raise ValueError(f"num_v_heads must be a multiple of num_heads={num_heads}, got {num_v_heads}")
+        self.head_v_dim = positive_int("head_v_dim", head_v_dim, default=self.head_dim)
+        check_flag("allow_neg_eigval", allow_neg_eigval)
+        self.allow_neg_eigval = allow_neg_eigval
+
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        key_size, value_size = num_heads * self.head_dim, self.num_v_heads * self.head_v_dim
+        self.q_proj = nn.Linear(hidden_size, key_size, bias=False, **factory)
+        self.k_proj = nn.Linear(hidden_size, key_size, bias=False, **factory)
+        self.v_proj = nn.Linear(hidden_size, value_size, bias=False, **factory)
+        self.b_proj = nn.Linear(hidden_size, self.num_v_heads, bias=False, **factory)
+        self.q_conv1d = ShortConvolution(key_size, conv_size, **factory)
+        self.k_conv1d = ShortConvolution(key_size, conv_size, **factory)
+        self.v_conv1d = ShortConvolution(value_size, conv_size, **factory)
+        self.o_norm = RMSNorm(self.head_v_dim, positive_float("norm_eps", norm_eps), **factory)
+        self.o_proj = nn.Linear(value_size, hidden_size, bias=False, **factory)
+
+    def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
+        beta = widen(self.b_proj(x)).sigmoid()
+        return {
+            "q": self.q_proj(x).unflatten(-1, (-1, self.head_dim)),
+            "k": self.k_proj(x).unflatten(-1, (-1, self.head_dim)),
+            "v": self.v_proj(x).unflatten(-1, (-1, self.head_v_dim)),
+            "beta": 2 * beta if self.allow_neg_eigval else beta,
+        }
+
+    def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
+        mixed, _ = ops.delta_rule(
+            self.q_conv1d(heads["q"], context),
+            self.k_conv1d(heads["k"], context),
+            self.v_conv1d(heads["v"], context),
+            beta=heads["beta"],
+            g=heads.get("g"),
+            normalize_qk=True,
+            cu_seqlens=context.cu_seqlens,
+            backend=self.backend,
+        )
+        return mixed
+
+    def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
+        return self.o_proj(self._gate_output(self.o_norm(mixed).flatten(-2), x))
+
+    def _gate_output(self, normalized: Tensor, x: Tensor) -> Tensor:
+        return normalized
+
+
+@register("gated_deltanet")
+class GatedDeltaNet(DeltaNet):
+    """DeltaNet with a decay per value head and a gate on the output.
+
+    The decay is `g = -exp(A_log) softplus(a_proj(x) + dt_bias)` and the output gate is `silu(g_proj(x))`.
+
+    Args:
+        options: Those of `DeltaNet`.
+    """
+
+    no_weight_decay = ("A_log", "dt_bias")
+
+    def __init__(self, hidden_size: int, num_heads: int, **options: Any) -> None:
+        super().__init__(hidden_size, num_heads, **options)
+        factory: dict[str, Any] = {"device": self.o_proj.weight.device, "dtype": self.o_proj.weight.dtype}
+        self.a_proj = nn.Linear(hidden_size, self.num_v_heads, bias=False, **factory)
+        self.g_proj = nn.Linear(hidden_size, self.o_proj.in_features, bias=False, **factory)
+        self.A_log = nn.Parameter(torch.empty(self.num_v_heads, **factory))
+        self.dt_bias = nn.Parameter(torch.empty(self.num_v_heads, **factory))
+        self._reset_decay()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._reset_decay()
+
+    @torch.no_grad()
+    def _reset_decay(self) -> None:
+        """Draw each head's rate from [1, 16] and its step, log-uniformly, from [0.001, 0.1]."""
+        rate = torch.empty_like(self.A_log, dtype=torch.float32).uniform_(1, 16)
+        step = torch.empty_like(rate).uniform_(math.log(0.001), math.log(0.1)).exp()
+        self.A_log.copy_(rate.log())
+        self.dt_bias.copy_(step.expm1().log())  # the inverse of softplus
+
+    def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
+        step = F.softplus(widen(self.a_proj(x)) + widen(self.dt_bias))
+        return super().project_in(x, context) | {"g": -widen(self.A_log).exp() * step}
+
+    def _gate_output(self, normalized: Tensor, x: Tensor) -> Tensor:
+        return normalized * F.silu(self.g_proj(x))

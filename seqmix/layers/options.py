@@ -1,0 +1,58 @@
+"""Reading a layer's options from its signature, and explaining the bad ones."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+REQUIRED = inspect.Parameter.empty
+
+
+def signature_options(cls: type) -> dict[str, Any]:
+    """Map each keyword that `cls` takes to its default, or to `REQUIRED`.
+
+    A constructor with `**options` is taken to hand them to its parent, whose keywords then count too.
+    """
+    options: dict[str, Any] = {}
+    for owner in cls.__mro__:
+        if "__init__" not in vars(owner):
+            continue
+        _, *parameters = inspect.signature(vars(owner)["__init__"]).parameters.values()
+        for parameter in parameters:
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                options.setdefault(parameter.name, parameter.default)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return options
+
+
+def suggest(name: str, valid: Collection[str]) -> str:
+    """The end of an error message: the valid name nearest to `name`, then all of them."""
+    nearest = difflib.get_close_matches(name.lower(), valid, n=1, cutoff=0.0)
+    return f"The nearest is {nearest[0]!r}; choose from {', '.join(sorted(valid))}."
+
+
+def check_option_names(owner: str, names: Iterable[str], valid: Collection[str]) -> None:
+    for name in names:
+        if name not in valid:
+            raise TypeError(f"{owner} has no option {name!r}. {suggest(str(name), valid)}")
+
+
+def positive_int(name: str, value: object, default: int | None = None) -> int:
+    """Return `value` once checked. With a `default`, None stands for it."""
+    if value is None and default is not None:
+        return default
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be a positive integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value}")
+    return value
+
+
+def positive_float(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a positive number, got {value!r}")
+    if not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive number, got {value}")
+    return float(value)
