@@ -1,0 +1,127 @@
+"""A causal language model whose blocks may each use a different layer type."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seqmix.layers.base import reset_children
+from seqmix.layers.padding import clear_padding, real_tokens
+from seqmix.layers.precision import RMSNorm
+from seqmix.layers.registry import build
+from seqmix.models import storage
+from seqmix.models.config import HybridConfig
+from seqmix.models.pattern import LayerSpec, build_options
+from seqmix.ops.checks import Shapes
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    """A mixer, then an MLP, each behind a norm and added to the residual stream."""
+
+    def __init__(self, config: HybridConfig, spec: LayerSpec) -> None:
+        super().__init__()
+        assert config.intermediate_size is not None  # the config has filled it in
+        self.mixer_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mixer = build(spec["type"], config.hidden_size, **build_options(spec))
+        self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
+
+    def forward(
+        self, x: Tensor, cu_seqlens: Tensor | None, attention_mask: Tensor | None, cache: None
+    ) -> Tensor:
+        x = x + self.mixer(
+            self.mixer_norm(x), cu_seqlens=cu_seqlens, attention_mask=attention_mask, cache=cache
+        )
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class HybridLM(nn.Module):
+    """An embedding, the pre-norm blocks that `config` describes, a final norm and an output layer."""
+
+    def __init__(self, config: HybridConfig) -> None:
+        super().__init__()
+        if not isinstance(config, HybridConfig):
+            raise TypeError(f"config must be a HybridConfig, got {type(config).__name__}")
+        self.config = config
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Block(config, spec) for spec in config.mixer_types)
+        self.norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+
+    def reset_parameters(self) -> None:
+        """Initialise every parameter, as is needed after `to_empty`."""
+        reset_children(self)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        *,
+        cu_seqlens: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cache: None = None,
+    ) -> Tensor:
+        """Map `input_ids` `[batch, time]` to next-token logits `[batch, time, vocab_size]`.
+
+        The keywords are those of `SequenceMixer.forward`. Padding may hold any id, and its logits are 0.
+        """
+        real = real_tokens(self._check_layout(input_ids), cu_seqlens, attention_mask)
+        input_ids = clear_padding(input_ids, real)
+        self._check_range(input_ids)
+        x = self.embed_tokens(input_ids)
+        for block in self.layers:
+            x = block(x, cu_seqlens, attention_mask, cache)
+        return self.lm_head(clear_padding(self.norm(x), real))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write config.json and model.safetensors into `folder`.
+
+        If the save is interrupted, `load` finds either the earlier model or this one. Other files in the
+        folder are kept, and files of those two names that are not a seqmix model are never overwritten.
+        """
+        storage.write_model(Path(folder), self.config, self.state_dict())
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> Self:
+        """Read a model that `save` wrote. Each tensor keeps the dtype it was saved in."""
+        folder = Path(folder)
+        config, saved = storage.read_config(folder), storage.read_weights(folder)
+        # Not on the meta device: a user's layer may hold tensors that are in no state_dict.
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            model = cls(config)
+        storage.check_weights(folder, saved, model.state_dict())
+        model.to(saved["embed_tokens.weight"].dtype)
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            tensor.data = tensor.data.to(saved[name].dtype)
+        model.load_state_dict(saved)
+        return model.to(device)
+
+    def _check_layout(self, input_ids: Tensor) -> Shapes:
+        shapes = Shapes()
+        shapes.check("input_ids", input_ids, "B T", (torch.int64, torch.int32))
+        device = self.embed_tokens.weight.device
+        if device.type != "meta" and input_ids.device != device:
+            raise ValueError(f"input_ids must be on the model's device, {device}, got {input_ids.device}")
+        return shapes
+
+    def _check_range(self, input_ids: Tensor) -> None:
+        # Elsewhere a read would stall the device, and the embedding asserts the range there itself.
+        if input_ids.device.type == "cpu" and not torch.compiler.is_compiling():
+            outside = input_ids[(input_ids < 0) | (input_ids >= self.config.vocab_size)]
+            if len(outside):
+                raise ValueError(
+                    f"input_ids must be in 0 to {self.config.vocab_size - 1}, got {int(outside[0])}"
+                )
