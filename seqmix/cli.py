@@ -1,0 +1,111 @@
+"""The `seqmix` command line: arguments in, exit status out."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import seqmix
+from seqmix.ops.backends import BACKENDS
+from seqmix.training import command
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    name, run = arguments.pop("command"), arguments.pop("run")
+    try:
+        run(**arguments)
+    except command.CommandError as error:
+        print(f"seqmix {name}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"seqmix {name}: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="seqmix", description=seqmix.__doc__)
+    parser.add_argument("--version", action="version", version=f"seqmix {seqmix.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "train a byte-level language model, report its held-out loss and save it"
+    _add_train(
+        commands.add_parser("train", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
+    )
+    return parser
+
+
+def _add_train(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=command.run)
+    parser.add_argument(
+        "--layers",
+        default=command.DEFAULT_LAYERS,
+        metavar="PATTERN",
+        help=f'layer types that repeat to fill the model, such as "gated_deltanet*3,path_fox"; '
+        f"choose from {', '.join(seqmix.layer_types())} (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--text",
+        type=_path,
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="text files, or folders of them (default: this Python's standard library)",
+    )
+    parser.add_argument(
+        "--out", type=_path, default="runs/model", metavar="DIR", help="where to save (default: %(default)s)"
+    )
+    parser.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one, else cpu)")
+    parser.add_argument(
+        "--backend", choices=BACKENDS, default="auto", help="implementation of the ops (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--seed",
+        type=_integer(0),
+        default=0,
+        metavar="N",
+        help="for weights and batches (default: %(default)s)",
+    )
+
+    sizes = parser.add_argument_group("sizes", "Defaults are for a CPU / a CUDA GPU.")
+    for name, meaning in {
+        "steps": "optimiser steps",
+        "hidden_size": "width of the model",
+        "num_heads": "heads a layer; the default follows --hidden-size",
+        "num_layers": "blocks; the default is rounded up to whole patterns",
+        "seq_len": "bytes a sequence",
+        "batch_size": "sequences a step",
+        "lr": "peak learning rate",
+    }.items():
+        sizes.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=_rate if name == "lr" else _integer(1),
+            metavar="RATE" if name == "lr" else "N",
+            help=f"{meaning} ({getattr(command.CPU_SIZES, name)} / {getattr(command.GPU_SIZES, name)})",
+        )
+
+
+def _integer(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) < 2**63):
+            raise argparse.ArgumentTypeError(f"must be a whole number from {least} to 2^63 - 1, got {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _rate(text: str) -> float:
+    try:
+        rate = float(text)
+    except ValueError:
+        rate = math.nan
+    if not 0 < rate < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a positive number, got {text!r}")
+    return rate
+
+
+def _path(text: str) -> Path:
+    if not text:  # an unset shell variable, which Path would read as the current folder
+        raise argparse.ArgumentTypeError("must be a path, got an empty string")
+    return Path(text).expanduser()

@@ -1,0 +1,1 @@
+"""What `seqmix train` is made of: reading text, splitting it, and the loop."""
