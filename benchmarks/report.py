@@ -40,6 +40,7 @@ def setting(run: Record) -> str:
 def plot(run: Record, path: Path) -> bool:
     """Draw time against length for each PaTH grid and head size. Return whether the run has any."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     panels: dict[str, list[Record]] = {}
     for row in sorted(run["rows"], key=lambda row: (row["table"], row["head_dim"], row["length"])):
@@ -67,6 +68,9 @@ def plot(run: Record, path: Path) -> bool:
         axes.grid(alpha=0.3)
         if axes.lines:
             axes.legend()
+    all_axes[0].yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    all_axes[0].yaxis.set_major_formatter("{x:g}")
+    all_axes[0].yaxis.set_minor_formatter("")
     all_axes[0].set_ylabel("forward and backward, µs per token")
     figure.savefig(path, dpi=130)
     return True

@@ -84,7 +84,7 @@ def _work(jobs: Sequence[Job], claims: Claims) -> None:
                 attempt(job)
 
     with _compiling_only(partial(claims.take, "kernel")):
-        for job in jobs:
+        for job in sorted(jobs, key=lambda job: job.other_compiler):
             if job.triton:
                 attempt(job)
 

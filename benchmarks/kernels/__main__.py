@@ -57,6 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("no CUDA device; to try the command without one, add --device cpu --sides seqmix-torch")
 
+    if args.max_tokens and args.device == "cuda":
+        # Its tuning keys leave out the length, so winners found on short rows would slow it in later runs.
+        os.environ["FLA_CACHE_RESULTS"] = "0"
     settings = Settings(args.device, args.tune_ms, args.timeout)
     if args.device == "cuda" and not args.no_warm:
         start = time.monotonic()

@@ -38,7 +38,8 @@ class Row:
             return self
         count = len(self.documents) if self.documents else 1
         each = max(1, tokens // (self.batch * count))
-        return replace(self, length=each * count, documents=(each,) * count if self.documents else None)
+        documents = (each,) * count if self.documents else None
+        return replace(self, name=f"{self.name}-short", length=each * count, documents=documents)
 
     def attention_flops(self) -> int | None:
         """Forward operations of plain attention over the visible keys, where the shape decides them."""
