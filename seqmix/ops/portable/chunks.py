@@ -6,15 +6,23 @@
 Chunked tensors are ``[chunks, batch, heads, tokens, dim]``.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CHUNK = 64
+# On a CPU, with heads of 32 or 64, chunks of 32 take about three quarters of the time of chunks of 64.
+CHUNK = 32
 
 # Stands in for a log weight of -inf. Its exponential is exactly 0, but it can be multiplied by 0, taken from
 # itself, and summed over 10^8 tokens in float32.
 NEVER = -1e30
+
+
+def exp_(x: Tensor) -> Tensor:
+    """``x.exp_()``, which on a CPU takes 10 to 30 times longer wherever it underflows. ``exp2`` does not."""
+    return x.mul_(math.log2(math.e)).exp2_()
 
 
 def to_chunks(x: Tensor, size: int, dtype: torch.dtype) -> Tensor:

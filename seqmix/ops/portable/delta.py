@@ -14,7 +14,7 @@ from torch import Tensor
 
 from seqmix.ops.backends import no_autocast, working_dtype
 from seqmix.ops.bounds import ChunkLayout, chunk_layout
-from seqmix.ops.portable.chunks import CHUNK, from_chunks, gate_sums, householder_solve, to_chunks
+from seqmix.ops.portable.chunks import CHUNK, exp_, from_chunks, gate_sums, householder_solve, to_chunks
 
 
 def delta_rule(
@@ -65,26 +65,29 @@ def _scan(
     layout: ChunkLayout | None,
 ) -> tuple[Tensor, Tensor]:
     """The three lines above, on chunked tensors and scaled queries."""
+    # With sequences and heads on one axis, each line of the loop is a single batched product.
+    q, k, v, beta = (x.flatten(1, 2) for x in (q, k, v, beta))
     solve, overlap = householder_solve(k, beta), (q @ k.mT).tril()
     read_keys, write_keys, kept = k, k, None
     if g is not None:
-        decay, from_start, to_end = (sums.exp() for sums in gate_sums(g))
+        decay, from_start, to_end = (exp_(sums) for sums in gate_sums(g.flatten(1, 2)))
         solve, overlap = solve * decay, overlap * decay
         q, read_keys, write_keys = from_start * q, from_start * k, to_end * k
         kept = from_start[..., -1:, :].unbind()
-    fresh = None if layout is None else initial.index_select(0, layout.document).split(1)
+    fresh = None if layout is None else initial.index_select(0, layout.document).unbind()
 
-    state, before, updates, after = initial, [], [], []
-    for c, (mix, values, read, write) in enumerate(zip(solve, v, read_keys, write_keys, strict=True)):
+    state, before, updates, after = initial.flatten(0, 1), [], [], []
+    for c, (mix, values, read, write) in enumerate(zip(solve, v, read_keys, write_keys.mT, strict=True)):
         if layout is not None and fresh is not None:
             state = fresh[0] if c == 0 else torch.where(layout.opens[c], fresh[c], state)
         before.append(state)
-        updates.append(mix @ (values - read @ state))
-        state = (state if kept is None else kept[c] * state) + write.mT @ updates[-1]
+        updates.append(torch.bmm(mix, torch.baddbmm(values, read, state, alpha=-1)))
+        state = torch.baddbmm(state if kept is None else kept[c] * state, write, updates[-1])
         after.append(state)
 
     out = q @ torch.stack(before) + overlap @ torch.stack(updates)
-    return out, state if layout is None else torch.cat(after).index_select(0, layout.last_chunk)
+    final = state if layout is None else torch.stack(after).index_select(0, layout.last_chunk)
+    return out.unflatten(1, (-1, initial.shape[1])), final.view(initial.shape)
 
 
 def _take(x: Tensor, index: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ between them are a plain ``Q_R K_L'``, and the joined span has
     Q_R <- Q_R P_L'        K_L <- K_L P_R        P <- P_L P_R
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -40,8 +40,10 @@ class Span(NamedTuple):
     query_gates: Tensor | None  # g_first + ... + g_i
     key_gates: Tensor | None  # g_{j+1} + ... + g_last
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Span":
-        return Span(*(None if x is None else function(x) for x in self))  # type: ignore[arg-type]
+    def split(self, cut: Callable[[Tensor], Sequence[Tensor]]) -> tuple["Span", "Span"]:
+        """Two spans, from cutting every tensor in two."""
+        parts: list[Any] = [(None, None) if x is None else cut(x) for x in self]
+        return Span(*[part[0] for part in parts]), Span(*[part[1] for part in parts])
 
 
 def path_attention(
@@ -149,11 +151,11 @@ def join_all(spans: Span, window: int | None) -> Span:
     while True:
         count = spans.out.shape[0]
         if count % 2 == 1:
-            last = spans if count == 1 else spans.map(lambda x: x[-1:])
+            spans, last = spans.split(lambda x: (x[:-1], x[-1:]))
             tail = last if tail is None else join(last, tail, window)
             if count == 1:
                 return tail
-        spans = join(spans.map(lambda x: x[:-1:2]), spans.map(lambda x: x[1::2]), window)
+        spans = join(*spans.split(lambda x: x.unflatten(0, (-1, 2)).unbind(1)), window)
 
 
 def _cat(left: Tensor, right: Tensor) -> Tensor:

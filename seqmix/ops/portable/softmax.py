@@ -1,29 +1,30 @@
-"""Softmax attention over part of the keys, in a form that can be merged with the other parts:
+"""Softmax attention over part of the keys, in a form that can be merged with the other parts.
 
-lse = log sum_j exp(logit_j)        out = sum_j exp(logit_j - lse) v_j
+lse = log sum_j exp(logit_j)        p_j = exp(logit_j - lse)        out = sum_j p_j v_j
+backward:  dlogit_j = p_j (dout' v_j - dout' out + dlse)
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from seqmix.ops.portable.chunks import NEVER
+from seqmix.ops.backends import no_autocast
+from seqmix.ops.portable.chunks import NEVER, exp_
 
-# Over more keys than this, queries go a tile at a time and the backward pass recomputes their weights.
-_TILE = 256
+# Queries go this many at a time, so that logits take memory linear in the number of keys.
+_TILE = 128
 
 
 class Attended(NamedTuple):
     out: Tensor  # [..., queries, V]
-    lse: Tensor  # [..., queries, 1]; about NEVER for a query that saw no key
+    lse: Tensor  # [..., queries, 1]; NEVER or less for a query that saw no key
 
 
 def average(logits: Tensor, values: Tensor) -> Attended:
-    """Weigh ``values [..., keys, V]`` by the softmax of ``logits [..., queries, keys]``."""
+    """Weigh ``values [..., keys, V]`` by the softmax of ``logits [..., queries, keys]``, overwriting those."""
     peak = logits.detach().amax(-1, keepdim=True)
-    weights = (logits - peak).exp()
+    weights = exp_(logits.sub_(peak))
     total = weights.sum(-1, keepdim=True)
     return Attended(weights @ values / total, peak + total.log())
 
@@ -45,23 +46,53 @@ def attend_to_past(
 ) -> Attended:
     """Attention of scaled queries to the keys that come just before them, in memory linear in both.
 
-    ``key_bias``, ``[..., keys, 1]``, is added to every query's logits.
+    ``key_bias``, ``[..., keys, 1]``, is added to every query's logits. Leading axes broadcast to those of
+    ``queries``.
     """
-    count = keys.shape[-2]
+    return Attended(*_TiledAttention.apply(queries, keys, values, key_bias, window))
 
-    def attend(tile: Tensor, offset: int) -> tuple[Tensor, Tensor]:
-        logits = tile @ keys.mT
-        if key_bias is not None:
-            logits = logits + key_bias.mT
-        if window is not None and offset + tile.shape[-2] > window:
-            logits = logits + band_bias(logits, offset, window)
-        out, lse = average(logits, values)
+
+def _tile_logits(
+    queries: Tensor, keys: Tensor, key_bias: Tensor | None, window: int | None, start: int
+) -> Tensor:
+    logits = queries[..., start : start + _TILE, :] @ keys.mT
+    if key_bias is not None:
+        logits += key_bias.mT
+    if window is not None:
+        logits += band_bias(logits, keys.shape[-2] + start, window)
+    return logits
+
+
+class _TiledAttention(torch.autograd.Function):
+    """Keeps no weights between the passes: the backward recomputes them from ``lse``."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, key_bias: Tensor | None, window: int | None
+    ) -> tuple[Tensor, Tensor]:
+        out = queries.new_empty(*queries.shape[:-1], values.shape[-1])
+        lse = queries.new_empty(*queries.shape[:-1], 1)
+        for start in range(0, queries.shape[-2], _TILE):
+            rows = (..., slice(start, start + _TILE), slice(None))
+            out[rows], lse[rows] = average(_tile_logits(queries, keys, key_bias, window, start), values)
+        ctx.save_for_backward(queries, keys, values, key_bias, out, lse)
+        ctx.window = window
         return out, lse
 
-    if count <= _TILE:
-        return Attended(*attend(queries, count))
-    tiles = [
-        checkpoint(attend, tile, count + i * _TILE, use_reentrant=False, preserve_rng_state=False)
-        for i, tile in enumerate(queries.split(_TILE, dim=-2))
-    ]
-    return Attended(torch.cat([out for out, _ in tiles], -2), torch.cat([lse for _, lse in tiles], -2))
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None]:
+        queries, keys, values, key_bias, out, lse = ctx.saved_tensors
+        dqueries, dkeys, dvalues = torch.empty_like(queries), torch.zeros_like(keys), torch.zeros_like(values)
+        dbias = None if key_bias is None else torch.zeros_like(key_bias)
+        shift = dlse - (dout * out).sum(-1, keepdim=True)
+        with no_autocast(queries.device):
+            for start in range(0, queries.shape[-2], _TILE):
+                rows = (..., slice(start, start + _TILE), slice(None))
+                weights = exp_(_tile_logits(queries, keys, key_bias, ctx.window, start).sub_(lse[rows]))
+                dlogits = (dout[rows] @ values.mT).add_(shift[rows]).mul_(weights)
+                dqueries[rows] = dlogits @ keys
+                dkeys += (dlogits.mT @ queries[rows]).sum_to_size(keys.shape)
+                dvalues += (weights.mT @ dout[rows]).sum_to_size(values.shape)
+                if dbias is not None:
+                    dbias += dlogits.sum(-2, keepdim=True).mT.sum_to_size(dbias.shape)
+        return dqueries, dkeys, dvalues, dbias, None
