@@ -22,7 +22,7 @@ class Attended(NamedTuple):
 
 
 def average(logits: Tensor, values: Tensor) -> Attended:
-    """Weigh ``values [..., keys, V]`` by the softmax of ``logits [..., queries, keys]``, overwriting those."""
+    """Weigh ``values`` by the softmax of ``logits [..., queries, keys]``, which are overwritten."""
     peak = logits.detach().amax(-1, keepdim=True)
     weights = exp_(logits.sub_(peak))
     total = weights.sum(-1, keepdim=True)

@@ -1,0 +1,177 @@
+"""The ops work with the rest of PyTorch: views, partial losses, autocast, checkpointing and compilation."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from seqmix.accuracy import call, differentiate, make_inputs
+from tests.ops.cases import (
+    BOTH,
+    DELTA,
+    DEVICE,
+    HALF,
+    PATH,
+    assert_identical,
+    cases,
+    each_case,
+    packing,
+)
+
+
+def as_slice(x):
+    """The same values inside a wider tensor of NaN, at an odd offset."""
+    wide = x.new_full([n + 3 for n in x.shape], torch.nan)
+    return wide[tuple(slice(1, n + 1) for n in x.shape)].copy_(x)
+
+
+def as_transpose(x):
+    return x.transpose(1, -1).contiguous().transpose(1, -1)
+
+
+@each_case()
+@pytest.mark.parametrize("view", [as_slice, as_transpose])
+def test_strided_inputs_and_broadcast_gradients(case, view):
+    inputs = case.inputs(20, heads=2, states=1)
+    leaves = {name: view(x).requires_grad_() for name, x in inputs.items()}
+    results = case.forward(leaves)
+    sum(y.sum() for y in results.values()).backward()
+
+    ones = {name: torch.ones_like(y).contiguous() for name, y in results.items()}
+    gradients = {f"d{name}": x.grad for name, x in leaves.items()}
+    case.assert_close(results | gradients, case.run(inputs, ones)[0], ones)
+
+
+@each_case(op=DELTA)
+@pytest.mark.parametrize("result", ["out", "state"])
+def test_a_loss_on_one_result_only(case, result):
+    inputs, other = case.inputs(70, states=1), case.inputs(70, states=2, seed=1)
+    case.check(inputs, upstream={result: other["v"] if result == "out" else other["initial_state"][:1]})
+
+
+@each_case(op=DELTA)
+def test_the_final_state_comes_only_on_request_and_in_float32(case):
+    inputs = case.inputs(5, states=1)
+    assert case.forward(inputs, output_final_state=False).keys() == {"out"}
+    inputs["initial_state"] = inputs["initial_state"].to(HALF)
+    assert case.forward(inputs)["state"].dtype == torch.float32
+
+
+@each_case()
+@pytest.mark.parametrize("length", [0, 20])
+def test_inputs_are_neither_changed_nor_aliased(case, length):
+    inputs = case.inputs(length, states=1)
+    before = {name: x.clone() for name, x in inputs.items()}
+    for result in case.run(inputs)[0].values():
+        result.fill_(torch.nan)
+    assert_identical(inputs, before)
+
+
+@each_case()
+def test_one_input_alone_may_need_a_gradient(case):
+    inputs = case.inputs(20)
+    expected, upstream = case.run(inputs)
+    results, _ = differentiate(lambda leaves: case.forward(inputs | leaves), {"g": inputs["g"]}, upstream)
+    case.assert_close(results, expected, upstream)
+
+
+@each_case()
+def test_an_empty_batch(case):
+    case.check(case.inputs(5, batch=0))
+
+
+@each_case()
+@pytest.mark.parametrize("mode", ["autocast", "checkpoint", "inference"])
+def test_modes_change_nothing(case, mode):
+    def under_autocast(leaves):
+        with torch.autocast(DEVICE.type, dtype=torch.bfloat16):
+            return case.forward(leaves)
+
+    def checkpointed(leaves):
+        return checkpoint(case.forward, leaves, use_reentrant=False)
+
+    inputs = case.inputs(40, states=1)
+    expected, upstream = case.run(inputs)
+    if mode == "inference":
+        with torch.inference_mode():
+            results = case.forward(inputs)
+    else:
+        results, _ = differentiate(under_autocast if mode == "autocast" else checkpointed, inputs, upstream)
+    assert results["out"].dtype == torch.float32
+    case.assert_close(results, expected, upstream)
+
+
+@each_case(backend=("torch", "triton"), bounded=BOTH)
+def test_compiles_to_one_graph(case):
+    torch.compiler.reset()
+    inputs, options = case.inputs(50, states=2 if case.bounded else 1), packing(case, 0, 7, 45)
+    if case.bounded and case.op == PATH:
+        options["window"] = 20
+    compiled = torch.compile(
+        lambda leaves: case.forward(leaves, **options), fullgraph=True, backend="aot_eager"
+    )
+    expected, upstream = case.run(inputs, **options)
+    case.assert_close(differentiate(compiled, inputs, upstream)[0], expected, upstream)
+
+
+@each_case(backend="triton")
+def test_one_dynamic_graph_serves_every_length(case):
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(
+        case.forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for length in (10, 20, 33, 70):
+        inputs = case.inputs(length)
+        assert_identical(compiled(inputs), case.forward(inputs))
+    assert len(graphs) <= 2
+
+
+@pytest.mark.parametrize("case", cases(backend="triton", gated=False) + cases(backend="triton", bounded=True))
+def test_custom_ops_pass_opcheck(case):
+    inputs = {name: x.requires_grad_() for name, x in case.inputs(20, states=2 * case.bounded).items()}
+    q, k, v, beta, g = (inputs.get(name) for name in ("q", "k", "v", "beta", "g"))
+    cu_seqlens = packing(case, 0, 7, 18).get("cu_seqlens")
+    if case.op == PATH:
+        arguments = (q, k, v, inputs["w"], beta, g, 0.2, 9 if case.bounded else None, cu_seqlens, False)
+    else:
+        arguments = (q, k, v, beta, g, 0.2, inputs.get("initial_state"), False, cu_seqlens)
+    report = torch.library.opcheck(getattr(torch.ops.seqmix, case.op), arguments)
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("op", [PATH, DELTA])
+def test_meta_tensors_give_shapes(op):
+    inputs = make_inputs(op, length=70, groups=2, key_size=8, value_size=5, gated=True)
+    out = call(op, {name: x.to("meta") for name, x in inputs.items()})["out"]
+    assert out.is_meta
+    assert out.shape == (1, 70, 2, 5)
+
+
+PEAK_MEMORY = """
+import os, resource, sys
+
+# A new program inherits its parent's peak; a fork of this small one starts afresh.
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+
+import torch
+from seqmix.accuracy import call, differentiate, make_inputs
+
+torch.set_num_threads(1)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+inputs = make_inputs("path_attention", length=16384, heads=2, key_size=64, gated=True)
+results, _ = differentiate(lambda leaves: call("path_attention", leaves, backend="torch"), inputs)
+assert all(x.isfinite().all() for x in results.values())
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
+def test_path_on_a_cpu_at_16384_tokens_fits_in_2_gib():
+    """Half a GiB is left for Python and torch themselves, whose size depends on the build."""
+    process = subprocess.run([sys.executable, "-c", PEAK_MEMORY], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    assert float(process.stdout) < 1.5
