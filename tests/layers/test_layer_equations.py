@@ -1,0 +1,150 @@
+"""Each built-in layer against its equations, written out here token by token with nothing from seqmix."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import seqmix
+from tests.layers.support import HIDDEN, assert_same, make_layer, noise, outcome, unusual_options
+
+BUILT_IN = ["path", "path_fox", "deltanet", "gated_deltanet"]
+
+
+def convolve(x, weight):
+    width = weight.shape[-1]
+    rows = [
+        sum(weight[:, 0, -1 - lag] * x[t - lag] for lag in range(min(width, t + 1))) for t in range(len(x))
+    ]
+    return F.silu(torch.stack(rows))
+
+
+def unit(x):
+    return x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+
+
+def rms_norm(x, weight, eps):
+    return weight * x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
+
+
+def plain_path(p, x, gated, head_dim=8, window=None, qk_norm=False, scale_gate=False, norm_eps=1e-5, **_):
+    length = len(x)
+    q, k, v = ((x @ p[f"{n}_proj.weight"].T).view(length, -1, head_dim) for n in "qkv")
+    if qk_norm:
+        q, k = (
+            rms_norm(q, p["maybe_q_norm.weight"], norm_eps),
+            rms_norm(k, p["maybe_k_norm.weight"], norm_eps),
+        )
+    w_map = p["w_proj.weight"] if "w_proj.weight" in p else p["w_proj.1.weight"] @ p["w_proj.0.weight"]
+    w = unit(convolve(x @ w_map.T, p["w_conv1d.weight"]).view(k.shape))
+    beta = 2 * torch.sigmoid(x @ p["bt_proj.weight"].T + p["bt_proj.bias"])
+    g = (
+        torch.sigmoid(x @ p["g_proj.weight"].T + p["g_proj.bias"]).log()
+        if gated
+        else torch.zeros_like(q[..., 0])
+    )
+    g = g / head_dim**0.5 if scale_gate else g
+    out = []
+    for i in range(length):
+        for head in range(q.shape[1]):
+            shared = head // (q.shape[1] // k.shape[1])
+            keys = [j for j in range(i, -1, -1) if window is None or i - j < window]
+            query, gate, logits = q[i, head], 0, []
+            for j in keys:
+                logits.append(k[j, shared] @ query / head_dim**0.5 + gate)
+                query = query - beta[j, shared] * w[j, shared] * (w[j, shared] @ query)
+                gate = gate + g[j, head]
+            out.append(torch.stack(logits).softmax(0) @ v[keys, shared])
+    return torch.cat(out).view(length, -1) @ p["o_proj.weight"].T
+
+
+def plain_delta(p, x, gated, head_dim=8, head_v_dim=8, allow_neg_eigval=False, norm_eps=1e-5, **_):
+    length = len(x)
+    q, k, v = (convolve(x @ p[f"{n}_proj.weight"].T, p[f"{n}_conv1d.weight"]) for n in "qkv")
+    q, k = unit(q.view(length, -1, head_dim)), unit(k.view(length, -1, head_dim))
+    v = v.view(length, -1, head_v_dim)
+    beta = torch.sigmoid(x @ p["b_proj.weight"].T) * (2 if allow_neg_eigval else 1)
+    g = torch.zeros_like(beta)
+    if gated:
+        g = -p["A_log"].exp() * (x @ p["a_proj.weight"].T + p["dt_bias"]).exp().log1p()
+    out = torch.zeros_like(v)
+    for head in range(v.shape[1]):
+        shared = head // (v.shape[1] // k.shape[1])
+        state = x.new_zeros(head_dim, head_v_dim)
+        for t in range(length):
+            state = g[t, head].exp() * state
+            state = state + beta[t, head] * torch.outer(k[t, shared], v[t, head] - k[t, shared] @ state)
+            out[t, head] = q[t, shared] @ state / head_dim**0.5
+    out = rms_norm(out, p["o_norm.weight"], norm_eps).view(length, -1)
+    return (out * F.silu(x @ p["g_proj.weight"].T) if gated else out) @ p["o_proj.weight"].T
+
+
+@pytest.mark.parametrize("unusual", [False, True], ids=["defaults", "every option"])
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_layer_follows_its_equations(name, unusual):
+    options = unusual_options(name) if unusual else {}
+    if "window" in options:
+        options |= {"window": 4, "num_kv_heads": 2, "num_heads": 4}
+    layer = make_layer(name, backend="reference", **options)
+    plain = plain_path if name.startswith("path") else plain_delta
+    gated = name in ("path_fox", "gated_deltanet")
+
+    def by_the_equations(x):
+        return torch.stack([plain(dict(layer.named_parameters()), row, gated, **options) for row in x])
+
+    x = noise(2, 9, HIDDEN, like=layer)
+    assert_same(outcome(layer, x), outcome(layer, x, by_the_equations))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_gates_and_reflections_reach_the_op_in_full_precision(name, dtype, monkeypatch):
+    seen = {}
+
+    def path_attention(q, k, v, w, beta, *, g, **_):
+        seen.update(w=w, beta=beta, g=g)
+        return v
+
+    def delta_rule(q, k, v, *, beta, g, **_):
+        seen.update(beta=beta, g=g)
+        return v, None
+
+    monkeypatch.setattr(seqmix.ops, "path_attention", path_attention)
+    monkeypatch.setattr(seqmix.ops, "delta_rule", delta_rule)
+    layer = make_layer(name, dtype=dtype)
+    assert layer(noise(1, 5, HIDDEN, like=layer)).dtype == dtype
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    assert {tensor.dtype for tensor in seen.values() if tensor is not None} == {wide}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "ours", "peer", "theirs"),
+    [
+        ("path", {}, "PaTHAttention", {}),
+        (
+            "path_fox",
+            {"num_kv_heads": 1, "qk_norm": True, "w_rank": None},
+            "PaTHAttention",
+            {"num_kv_heads": 1, "use_qk_norm": True, "use_low_rank_w": False, "use_forget_gate": True},
+        ),
+        ("deltanet", {}, "DeltaNet", {}),
+        (
+            "gated_deltanet",
+            {"num_v_heads": 4, "head_v_dim": 64},
+            "GatedDeltaNet",
+            {"num_v_heads": 4, "head_dim": 32},
+        ),
+    ],
+)
+def test_parameters_have_the_names_and_shapes_of_flash_linear_attention(name, ours, peer, theirs):
+    peer_layer = getattr(pytest.importorskip("fla.layers"), peer)(hidden_size=64, num_heads=2, **theirs)
+    shapes = {key: tensor.shape for key, tensor in seqmix.build(name, 64, 2, **ours).state_dict().items()}
+    assert shapes == {key: tensor.shape for key, tensor in peer_layer.state_dict().items()}
+
+
+def test_forget_gate_starts_with_no_bias():
+    layer = seqmix.build("path_fox", HIDDEN, 2)
+    assert not layer.g_proj.bias.any()
+    torch.nn.init.ones_(layer.g_proj.bias)
+    layer.reset_parameters()
+    assert not layer.g_proj.bias.any()

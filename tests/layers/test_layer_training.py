@@ -1,0 +1,205 @@
+"""Every registered type inside other people's trainers: modes, precision, compilation and initialisation."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import seqmix
+from tests.layers.support import (
+    HIDDEN,
+    assert_same,
+    every_type,
+    known_options,
+    make_kernel_layer,
+    make_layer,
+    noise,
+    outcome,
+    unusual_options,
+)
+
+# bf16 rounds by up to 2^-8, and a gradient passes some twenty roundings on its way through a layer and back.
+BF16_BUDGET = 5e-2
+
+
+def padded_batch(layer, length=20):
+    x = noise(2, length, HIDDEN, like=layer)
+    return x, noise(2, length, like=x, seed=3) > -0.7
+
+
+@every_type
+def test_eval_mode_and_checkpointing_keep_the_gradients(name, device):
+    layer = make_layer(name, device)
+    x, mask = padded_batch(layer)
+    expected = outcome(layer, x, attention_mask=mask)
+    recomputed = outcome(layer, x, lambda x: checkpoint(layer, x, attention_mask=mask, use_reentrant=False))
+    assert_same(recomputed, expected)
+    assert_same(outcome(layer.eval(), x, attention_mask=mask), expected)
+    assert all(gradient.any() for gradient in expected.values())
+
+
+@every_type
+@pytest.mark.filterwarnings("error:Mismatch dtype")
+@pytest.mark.parametrize("how", ["autocast", "weights"])
+def test_bf16_stays_near_float64(name, how, device):
+    layer = make_kernel_layer(name, device, **known_options(name, {"qk_norm": True}))
+    x = noise(2, 70, HIDDEN, like=layer)
+    if how == "weights":
+        layer, x = layer.bfloat16(), x.bfloat16()
+
+    def call(x):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=how == "autocast"):
+            return layer(x)
+
+    actual = outcome(layer, x, call)
+    assert actual["output"].dtype == torch.bfloat16
+    layer.double().backend = "torch"
+    assert_same(actual, outcome(layer, x.double()), BF16_BUDGET)
+
+
+@every_type
+def test_bf16_keeps_its_range(name, device):
+    layer = make_kernel_layer(name, device, dtype=torch.bfloat16)
+    x = noise(2, 70, HIDDEN, like=layer).requires_grad_()
+    y = layer(x)
+    upstream = noise(*y.shape, like=y, seed=2)
+    (usual,) = torch.autograd.grad(y, x, upstream, retain_graph=True)
+    (tiny,) = torch.autograd.grad(y, x, upstream * 2**-27)
+    assert_same({"output": tiny * 2**27}, {"output": usual}, 2**-8)
+    assert layer(1e6 * x).isfinite().all()
+
+
+@every_type
+def test_compiles_as_one_graph(name, device):
+    torch.compiler.reset()
+    layer = make_kernel_layer(name, device)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    x, mask = padded_batch(layer)
+    keywords = {"attention_mask": mask.long()}
+    assert_same(outcome(layer, x, compiled, **keywords), outcome(layer, x, **keywords), 1e-4)
+
+
+@every_type
+def test_new_lengths_do_not_keep_recompiling(name, device, monkeypatch):
+    """This is about the layer's own code: the torch backend's graph follows its number of chunks."""
+    monkeypatch.setattr(seqmix.ops, "path_attention", lambda q, k, v, w, beta, **_: q + k + v + w)
+    monkeypatch.setattr(seqmix.ops, "delta_rule", lambda q, k, v, **_: (q + k + v, None))
+    torch.compiler.reset()
+    graphs = []
+
+    def count(graph, example_inputs):
+        graphs.append(graph)
+        return graph
+
+    layer = make_kernel_layer(name, device)
+    compiled = torch.compile(layer, fullgraph=True, backend=count)
+    with torch.no_grad():
+        for length in range(11, 211, 10):
+            x, bounds = noise(1, length, HIDDEN, like=layer), torch.arange(0, length, 3, device=device)
+            torch.testing.assert_close(compiled(x, cu_seqlens=bounds), layer(x, cu_seqlens=bounds))
+    assert len(graphs) <= 2
+
+
+@every_type
+def test_forward_reads_no_values(name):
+    """A meta tensor has no values, so any read on the host would raise."""
+    layer = seqmix.build(name, HIDDEN, 2, device="meta")
+    x = torch.empty(1, 70, HIDDEN, device="meta")
+    assert layer(x, attention_mask=torch.empty(1, 70, dtype=torch.long, device="meta")).shape == x.shape
+    assert layer(x, cu_seqlens=torch.empty(4, dtype=torch.long, device="meta")).shape == x.shape
+
+
+@every_type
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_reset_after_meta_initialises_everything(name, dtype, device):
+    torch.set_default_dtype(dtype)
+    try:
+        layer = seqmix.build(
+            name,
+            HIDDEN,
+            256,
+            device="meta",
+            **unusual_options(name) | known_options(name, {"num_v_heads": 256}),
+        )
+        assert {(p.device.type, p.dtype) for p in layer.parameters()} == {("meta", dtype)}
+        layer.to_empty(device=device).requires_grad_(False)
+        for parameter in layer.parameters():
+            parameter.fill_(float("nan"))
+        layer.reset_parameters()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    for key, parameter in layer.named_parameters():
+        assert parameter.isfinite().all(), key
+        if key == "A_log":
+            assert 1 <= parameter.exp().min() < parameter.exp().max() <= 16.1
+        elif key == "dt_bias":
+            assert 0.00097 <= F.softplus(parameter).min() < F.softplus(parameter).max() <= 0.103
+        else:
+            assert parameter.abs().max() <= 1, key
+
+
+def test_decay_parameters_stay_exempt_from_weight_decay():
+    def exempt(layer):
+        return {name for name, p in layer.named_parameters() if getattr(p, "_no_weight_decay", False)}
+
+    layer = seqmix.build("gated_deltanet", HIDDEN, 2)
+    assigned = seqmix.build("gated_deltanet", HIDDEN, 2, device="meta")
+    assigned.load_state_dict(layer.state_dict(), assign=True)
+    emptied = seqmix.build("gated_deltanet", HIDDEN, 2, device="meta").to_empty(device="cpu")
+    for variant in (layer, copy.deepcopy(layer), assigned, emptied):
+        assert exempt(variant) == {"A_log", "dt_bias"}
+
+
+@pytest.mark.gpu
+@every_type
+def test_no_host_sync(name):
+    layer = make_kernel_layer(name, "cuda")
+    x, mask = padded_batch(layer)
+    calls = [(x, {"attention_mask": mask.long()}), (x[:1], {"cu_seqlens": torch.tensor([0, 5, 18]).cuda()})]
+    expected = [layer(x, **keywords) for x, keywords in calls]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = [layer(x, **keywords) for x, keywords in calls]
+        sum(y.sum() for y in actual).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.gpu
+@every_type
+@torch.no_grad()
+def test_a_cuda_graph_follows_a_new_mask(name):
+    layer = make_kernel_layer(name, "cuda")
+    x, mask = padded_batch(layer)
+    layer(x, attention_mask=mask)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x, attention_mask=mask)
+    mask.logical_not_()
+    graph.replay()
+    torch.testing.assert_close(y, layer(x, attention_mask=mask))
+
+
+@pytest.mark.gpu
+@every_type
+@torch.no_grad()
+def test_more_documents_times_heads_than_a_grid_axis_holds(name):
+    layer = make_kernel_layer(name, "cuda", num_heads=32)
+    x = noise(2048, 3, HIDDEN, like=layer)
+    y = layer(x, attention_mask=torch.ones(2048, 3, device="cuda"))
+    layer.double().backend = "reference"
+    assert_same({"output": y[-4:]}, {"output": layer(x[-4:].double())}, 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@every_type
+def test_runs_on_a_gpu_that_is_not_the_current_one(name):
+    layer = make_kernel_layer(name, "cuda:0")
+    x, mask = padded_batch(layer)
+    expected = outcome(layer, x, attention_mask=mask)
+    actual = outcome(layer.to("cuda:1"), x.to("cuda:1"), attention_mask=mask.to("cuda:1"))
+    assert_same({key: tensor.to("cuda:0") for key, tensor in actual.items()}, expected, 1e-4)
