@@ -1,0 +1,154 @@
+"""HybridConfig and HybridLM."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import seqmix
+from seqmix import HybridConfig, HybridLM
+from tests.layers.support import every_type
+
+
+def make_config(**changes):
+    fields = {
+        "vocab_size": 11,
+        "hidden_size": 16,
+        "num_heads": 2,
+        "num_layers": 2,
+        "layer_types": "deltanet,path",
+    }
+    return HybridConfig(**fields | changes)
+
+
+def make_model(name, device):
+    torch.manual_seed(0)
+    config = make_config(layer_types=name, layer_options={name: {"backend": "torch"}})
+    return HybridLM(config).to(device, torch.float64)
+
+
+def test_a_pattern_repeats_to_fill_the_layers():
+    model = HybridLM(make_config(layer_types=" GatedDeltaNet * 3, PaTH-FoX", num_layers=8))
+    assert [type(block.mixer).__name__ for block in model.layers] == (
+        ["GatedDeltaNet"] * 3 + ["PaTHFoXAttention"]
+    ) * 2
+
+
+def test_options_in_the_pattern_win_over_those_of_the_type():
+    config = make_config(
+        layer_types=["path*2", {"type": "PaTH", "window": 8, "num_heads": 4}],
+        layer_options={"Path": {"window": 3, "num_kv_heads": 1}},
+        num_layers=3,
+    )
+    mixers = [block.mixer for block in HybridLM(config).layers]
+    assert [(m.window, m.num_heads, m.num_kv_heads) for m in mixers] == [(3, 2, 1), (3, 2, 1), (8, 4, 1)]
+    assert config.mixer_types[0]["conv_size"] == 3
+
+
+def test_configs_are_equal_when_their_models_are():
+    assert make_config(layer_types="path*2") == make_config(layer_types=[{"type": "PaTH", "conv_size": 3}])
+    assert make_config() != make_config(layer_options={"path": {"window": 4}})
+    assert dataclasses.replace(make_config(), num_layers=4) == make_config(num_layers=4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_layers": 3}, "num_layers must be a multiple of the 2 layers.*got 3"),
+        ({"vocab_size": 0}, "vocab_size must be a positive integer, got 0"),
+        ({"layer_types": "deltanet,pth"}, "unknown layer type 'pth'. The nearest is 'path'"),
+        ({"layer_types": ""}, "cannot read ''"),
+        ({"layer_types": "path,,path"}, "cannot read '' in the layer pattern 'path,,path'"),
+        ({"layer_types": "path*0"}, r"cannot read 'path\*0'"),
+        ({"layer_types": "2*path"}, r"TYPE\*COUNT"),
+        ({"layer_types": []}, "at least one layer"),
+        ({"layer_types": {"type": "path"}}, "a string or a list"),
+        ({"layer_types": [{"window": 4}]}, 'a dict with a "type"'),
+        ({"layer_types": [{"type": "path", "windw": 4}]}, "no option 'windw'. The nearest is 'window'"),
+        (
+            {"layer_options": {"path_fox": {"window": 4}}},
+            "'path_fox', but the model uses only deltanet, path",
+        ),
+        ({"layer_options": {"path": {}, "PaTH": {}}}, "names 'path' twice"),
+        ({"layer_options": {"window": 4}}, "must map types to dicts"),
+        ({"layer_options": {"path": {"dtype": "float16"}}}, "dtype belongs to the whole model"),
+        ({"layer_options": {"path": {"window": torch.tensor(4)}}}, "window of path goes into config.json"),
+    ],
+)
+def test_bad_configs(changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make_config(**changes)
+
+
+def test_model_follows_its_equations():
+    model = make_model("path_fox", "cpu")
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.RMSNorm):
+            torch.nn.init.normal_(norm.weight)
+
+    def normed(x, norm):
+        return norm.weight * x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt()
+
+    ids = torch.randint(11, (2, 7))
+    x = model.embed_tokens.weight[ids]
+    for block in model.layers:
+        x = x + block.mixer(normed(x, block.mixer_norm))
+        h = normed(x, block.mlp_norm)
+        gate, up = h @ block.mlp.gate_proj.weight.T, h @ block.mlp.up_proj.weight.T
+        x = x + (gate * gate.sigmoid() * up) @ block.mlp.down_proj.weight.T
+    torch.testing.assert_close(model(ids), normed(x, model.norm) @ model.lm_head.weight.T)
+
+
+@every_type
+def test_packed_and_padded_documents_get_their_own_logits(name, device):
+    model = make_model(name, device)
+    first, second = torch.randint(11, (1, 5), device=device), torch.randint(11, (1, 3), device=device)
+    padding, zeros = torch.full((1, 2), -100, device=device), torch.zeros(1, 2, 11, device=device)
+    packed = model(torch.cat([first, second, padding], 1), cu_seqlens=torch.tensor([0, 5, 8], device=device))
+    torch.testing.assert_close(packed, torch.cat([model(first), model(second), zeros], 1))
+    ids = torch.cat([first, torch.cat([padding, second], 1)])
+    expected = torch.cat([model(first), torch.cat([zeros, model(second)], 1)])
+    torch.testing.assert_close(model(ids, attention_mask=ids >= 0), expected)
+
+
+def test_model_of_every_type_compiles_as_one_graph(device):
+    torch.compiler.reset()
+    names = seqmix.layer_types()
+    model = HybridLM(make_config(layer_types=names, num_layers=len(names), hidden_size=128)).to(device)
+    ids, bounds = torch.randint(11, (1, 20), device=device), torch.tensor([0, 7, 18], device=device)
+    compiler = "inductor" if ids.is_cuda else "eager"  # on a CPU, Inductor takes minutes
+    results = []
+    for call in (model, torch.compile(model, fullgraph=True, backend=compiler)):
+        logits = call(ids, cu_seqlens=bounds)
+        results.append([logits, *torch.autograd.grad(logits.square().sum(), list(model.parameters()))])
+    for expected, actual in zip(*results, strict=True):
+        assert (actual - expected).norm() <= 1e-4 * expected.norm()
+
+
+def test_reset_after_meta_initialises_everything():
+    names = seqmix.layer_types()
+    with torch.device("meta"):
+        model = HybridLM(make_config(layer_types=names, num_layers=len(names)))
+    model.to_empty(device="cpu").requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.fill_(float("nan"))
+    model.reset_parameters()
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+    assert model(torch.randint(11, (1, 5))).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("ids", "keywords", "message"),
+    [
+        ([[1, 2]], {}, "input_ids must be a tensor, got list"),
+        (torch.zeros(1, 2), {}, "input_ids must have dtype .*got torch.float32"),
+        (torch.tensor([1, 2]), {}, r"input_ids must have shape \[B, T\], got \[2\]"),
+        (torch.tensor([[1, 11]]), {}, "input_ids must be in 0 to 10, got 11"),
+        (torch.tensor([[1, 2]], device="meta"), {}, "input_ids must be on the model's device, cpu, got meta"),
+        (torch.tensor([[1, 2]]), {"attention_mask": torch.ones(1, 3)}, "attention_mask must have shape"),
+        (torch.tensor([[1, 2]]), {"cache": []}, "cache must be None"),
+    ],
+)
+def test_bad_calls(ids, keywords, message):
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
+        HybridLM(make_config())(ids, **keywords)

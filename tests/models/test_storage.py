@@ -1,0 +1,213 @@
+"""Saving and loading a HybridLM."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import seqmix
+from seqmix import HybridConfig, HybridLM
+from seqmix.layers import PaTHAttention, registry
+from tests.layers.support import every_type, unusual_options
+
+# Written once, by the first release of the format. A change that needs it rewritten breaks users' models.
+FORMAT_1 = Path(__file__).parent / "format_1"
+IDS = torch.arange(12).view(2, 6) % 11
+
+
+def make_model(layer_types="gated_deltanet", hidden_size=16, **fields):
+    return HybridLM(
+        HybridConfig(
+            vocab_size=11,
+            hidden_size=hidden_size,
+            num_heads=2,
+            num_layers=2,
+            layer_types=layer_types,
+            **fields,
+        )
+    )
+
+
+def assert_same_model(actual, expected):
+    assert actual.config == expected.config
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert torch.equal(actual(IDS), expected(IDS))
+
+
+@every_type
+def test_a_saved_model_loads_as_it_was(name, tmp_path):
+    model = make_model([name, {"type": name, **unusual_options(name)}], intermediate_size=24, norm_eps=1e-3)
+    model.save(str(tmp_path / "new" / "model"))
+    assert sorted(os.listdir(tmp_path / "new" / "model")) == ["config.json", "model.safetensors"]
+    assert_same_model(HybridLM.load(str(tmp_path / "new" / "model")), model)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_each_tensor_keeps_its_dtype(dtype, tmp_path, device):
+    model = make_model().to(device, dtype)
+    model.layers[0].mixer.A_log.data = torch.rand(2, device=device)
+    model.save(tmp_path)
+    random_state = torch.get_rng_state()
+    loaded = HybridLM.load(tmp_path, device=device)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert loaded.layers[0].mixer.A_log._no_weight_decay
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_format_1_still_loads_and_gives_its_logits():
+    model = HybridLM.load(FORMAT_1)
+    expected = json.loads((FORMAT_1 / "expected.json").read_text())
+    logits = model.double()(torch.tensor([expected["input_ids"]]))[0]
+    torch.testing.assert_close(
+        logits, torch.tensor(expected["logits"], dtype=torch.float64), rtol=0, atol=1e-8
+    )
+
+
+def test_config_json_spells_out_every_option(tmp_path):
+    make_model("PaTH-FoX", layer_options={"path_fox": {"window": 5}}).save(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    assert (stored["model_type"], stored["format_version"]) == ("seqmix", 1)
+    assert "layer_types" not in stored  # transformers reserves it
+    expected = {"type": "path_fox", "window": 5, "scale_gate": False, "w_rank": 32, "head_dim": None}
+    assert [layer.items() >= expected.items() for layer in stored["mixer_types"]] == [True, True]
+    assert (tmp_path / "model.safetensors").stat().st_mode == (tmp_path / "config.json").stat().st_mode
+
+
+@pytest.fixture
+def private_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_TYPES", dict(registry._TYPES))
+
+
+def test_the_manuals_own_type_builds_saves_and_loads(private_registry, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "layers.md").read_text()
+    (example,) = [
+        code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "@seqmix.register" in code
+    ]
+    exec(example, {"__name__": "example"})
+    model = make_model("SmoothedValues,path", layer_options={"smoothed_values": {"decay": 0.5}})
+    model.save(tmp_path)
+    loaded = HybridLM.load(tmp_path)
+    assert_same_model(loaded, model)
+    assert loaded.layers[0].mixer.decay == 0.5
+    mask = torch.tensor([[0, 1, 1, 0, 1, 1], [1] * 6], dtype=torch.bool)
+    logits = loaded(IDS, attention_mask=mask)
+    torch.testing.assert_close(logits[0, mask[0]], loaded(IDS[:1, mask[0]])[0])
+    torch.testing.assert_close(logits[1], loaded(IDS[1:])[0])
+
+    del registry._TYPES["smoothed_values"]
+    with pytest.raises(ValueError, match=r"config\.json: unknown layer type 'smoothed_values'"):
+        HybridLM.load(tmp_path)
+
+
+def test_a_subclass_may_fix_require_and_add_options(private_registry, tmp_path):
+    @seqmix.register("local")
+    class Local(PaTHAttention):
+        def __init__(self, hidden_size, num_heads, *, reach, gains=(1, 2), squash=torch.tanh, **options):
+            super().__init__(hidden_size, num_heads, window=reach, **options)
+            self.register_buffer("gain", squash(torch.tensor(sum(gains) / 10)), persistent=False)
+
+        def project_out(self, mixed, x, context):
+            return self.gain * super().project_out(mixed, x, context)
+
+    with pytest.raises(TypeError, match="local needs the option 'reach'"):
+        make_model("local")
+    model = make_model("local", layer_options={"local": {"reach": 2, "gains": (3, 4), "qk_norm": True}})
+    model.save(tmp_path)
+    assert_same_model(HybridLM.load(tmp_path), model)
+    assert model.layers[0].mixer.window == 2
+
+
+def test_a_save_killed_at_any_step_leaves_a_whole_model(tmp_path, monkeypatch):
+    """A copy of the folder, taken before each change to it, is what a kill at that moment would leave."""
+    old, new, folder = make_model("path"), make_model("deltanet", hidden_size=8), tmp_path / "model"
+    old.save(folder)
+    (folder / "notes.txt").write_text("mine")
+    remains = []
+
+    def copying_first(function):
+        def call(*arguments, **keywords):
+            remains.append(shutil.copytree(folder, tmp_path / str(len(remains))))
+            return function(*arguments, **keywords)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for owner, name in [(os, "replace"), (os, "unlink"), (os, "rmdir"), (safetensors.torch, "save_file")]:
+            patch.setattr(owner, name, copying_first(getattr(owner, name)))
+        new.save(folder)
+
+    survivors = []
+    for remain in [*remains, folder]:
+        loaded = HybridLM.load(remain)
+        survivors.append(old if loaded.config == old.config else new)
+        assert_same_model(loaded, survivors[-1])
+        if (remain / "config.json").exists():  # as a reader that knows only the two files sees it
+            width = safetensors.torch.load_file(remain / "model.safetensors")["norm.weight"].shape[0]
+            assert width == json.loads((remain / "config.json").read_text())["hidden_size"]
+        old.save(remain)
+        assert sorted(os.listdir(remain)) == ["config.json", "model.safetensors", "notes.txt"]
+        assert_same_model(HybridLM.load(remain), old)
+    assert survivors[0] is old
+    assert survivors[-2] is new
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
+def test_a_failed_save_leaves_the_earlier_model_and_no_litter(failure, tmp_path, monkeypatch):
+    def write_half(tensors, path, metadata):
+        Path(path).write_bytes(b"half")
+        raise failure
+
+    old = make_model()
+    old.save(tmp_path)
+    monkeypatch.setattr(safetensors.torch, "save_file", write_half)
+    with pytest.raises(failure):
+        make_model("path").save(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors"]
+    assert_same_model(HybridLM.load(tmp_path), old)
+
+
+def test_save_does_not_overwrite_another_kind_of_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(FileExistsError, match=r"holds a config\.json but no seqmix model"):
+        make_model().save(tmp_path)
+    assert (tmp_path / "config.json").read_text() == '{"model_type": "llama"}'
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": 2}, "format_version is 2, but this seqmix reads up to 1: upgrade"),
+        ({"model_type": "llama"}, "model_type must be 'seqmix', got 'llama'"),
+        ({"vocab_size": 5}, r"embed_tokens.weight has shape \[11, 16\] instead of \[5, 16\]"),
+        ({"mixer_types": ["deltanet"]}, "layers.0.mixer.A_log is not part of the model"),
+        ({"num_layers": 4}, "layers.2.mixer_norm.weight is missing"),
+        ({"num_heads": "two"}, "config.json: num_heads must be a positive integer, got 'two'"),
+        ({"mixer_types": [{"type": "deltanet", "conv_size": 0}]}, "conv_size must be a positive integer"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_explained(changes, message, tmp_path):
+    model = make_model()
+    model.save(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | changes))
+    with pytest.raises(ValueError, match=message):
+        HybridLM.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("config.json", "not valid JSON"), ("model.safetensors", "damaged")]
+)
+def test_missing_and_damaged_files_are_explained(name, message, tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent does not exist"):
+        HybridLM.load(tmp_path / "absent")
+    make_model().save(tmp_path)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-20])
+    with pytest.raises(ValueError, match=f"{name}: it is {message}"):
+        HybridLM.load(tmp_path)
+    (tmp_path / name).unlink()
+    with pytest.raises(FileNotFoundError, match=f"has no {name}"):
+        HybridLM.load(tmp_path)
