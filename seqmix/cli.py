@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -108,4 +109,4 @@ def _rate(text: str) -> float:
 def _path(text: str) -> Path:
     if not text:  # an unset shell variable, which Path would read as the current folder
         raise argparse.ArgumentTypeError("must be a path, got an empty string")
-    return Path(text).expanduser()
+    return Path(os.path.expanduser(text))

@@ -33,7 +33,7 @@ class Sizes:
     lr: float
 
 
-CPU_SIZES = Sizes(hidden_size=128, num_heads=4, num_layers=4, seq_len=128, batch_size=8, steps=600, lr=4e-3)
+CPU_SIZES = Sizes(hidden_size=128, num_heads=2, num_layers=4, seq_len=128, batch_size=8, steps=500, lr=4e-3)
 GPU_SIZES = Sizes(hidden_size=384, num_heads=6, num_layers=8, seq_len=512, batch_size=32, steps=800, lr=2e-3)
 
 

@@ -72,7 +72,7 @@ def read_file(path: Path) -> bytes:
             "save it as UTF-8"
         ) from error
     if "\0" in text:
-        raise NotTextError(f"{path} is a binary file; text must be UTF-8 or UTF-16")
+        raise NotTextError(f"{path} is a binary file, with zero bytes; if it is text, save it as UTF-8")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").encode()
 
 
@@ -80,12 +80,13 @@ def _encoding(head: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
-    # Without a mark, UTF-16 shows in the zero half of each space, digit and Latin letter.
+    # Without a mark, UTF-16 shows in the zero half of each space, line end, digit and Latin letter.
     if b"\0" in head:
         for encoding in ("utf-16-le", "utf-16-be"):
             sample = head.decode(encoding, errors="ignore")
-            plain = [char for char in sample if char.isascii()]
-            if len(plain) > len(sample) / 10 and all(char.isprintable() or char.isspace() for char in plain):
+            plain = "".join(char for char in sample if char.isascii())
+            visible = "".join(plain.split())
+            if len(plain) > len(sample) / 10 and visible != plain and visible.isprintable():
                 return encoding
     return "utf-8"
 
