@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from seqmix.ops import checks, portable, reference
+from seqmix.ops import checks, fused, portable, reference
 from seqmix.ops.backends import resolve_backend, working_dtype
 
 _IMPLEMENTATIONS: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
     "reference": reference.delta_rule,
     "torch": portable.delta_rule,
+    "triton": fused.delta_rule,
 }
 
 

@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from seqmix.ops import checks, portable, reference
+from seqmix.ops import checks, fused, portable, reference
 from seqmix.ops.backends import resolve_backend
 
 _IMPLEMENTATIONS: dict[str, Callable[..., Tensor]] = {
     "reference": reference.path_attention,
     "torch": portable.path_attention,
+    "triton": fused.path_attention,
 }
 
 

@@ -1,0 +1,85 @@
+"""PaTH attention as the custom op ``seqmix::path_attention``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqmix.ops import portable
+
+
+def path_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    if q.numel() == 0 or v.numel() == 0:
+        return portable.path_attention(q, k, v, *rest)
+    return _forward(q, k, v, *rest)[0]
+
+
+@torch.library.custom_op("seqmix::path_attention", mutates_args=())
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    beta: Tensor,
+    g: Tensor | None,
+    scale: float,
+    window: int | None,
+    cu_seqlens: Tensor | None,
+    prune: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    from seqmix.ops.kernels.launch import on_device
+    from seqmix.ops.kernels.path.passes import PathCall
+
+    with on_device(q.device):
+        return PathCall(q, k, v, w, beta, g, scale, window, cu_seqlens, prune).forward()
+
+
+@_forward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    from seqmix.ops.kernels.path.passes import new_saved
+
+    return v.new_empty(*q.shape[:3], v.shape[3]), *new_saved(q, k, v)
+
+
+@torch.library.custom_op("seqmix::path_attention_backward", mutates_args=())
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    beta: Tensor,
+    g: Tensor | None,
+    scale: float,
+    window: int | None,
+    cu_seqlens: Tensor | None,
+    prune: bool,
+    results: list[Tensor],
+    d_out: Tensor,
+) -> list[Tensor]:
+    from seqmix.ops.kernels.launch import on_device
+    from seqmix.ops.kernels.path.passes import PathCall
+
+    with on_device(q.device):
+        return PathCall(q, k, v, w, beta, g, scale, window, cu_seqlens, prune).backward(d_out, *results)
+
+
+@_backward.register_fake
+def _(*arguments: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in arguments[:6] if x is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.scale, ctx.window, cu_seqlens, ctx.prune = inputs
+    ctx.save_for_backward(*tensors, cu_seqlens, *output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+    q, k, v, w, beta, g, cu_seqlens, *results = ctx.saved_tensors
+    d_out = torch.zeros_like(results[0]) if d_out is None else d_out
+    gradients = _backward(q, k, v, w, beta, g, ctx.scale, ctx.window, cu_seqlens, ctx.prune, results, d_out)
+    return *gradients[:5], None if g is None else gradients[5], None, None, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,41 @@
+"""The solve that turns a chunk's reflections ``H_t = I - beta_t w_t w_t'`` into matrix products.
+
+    N = strict_lower(diag(beta) W W')        X = (I + N)^-1
+
+PaTH and the delta rule both use it as ``Z = X R``. With ``F = X' dZ`` the gradients are
+
+    dR = F        dN = -strict_lower(F Z')
+"""
+
+import triton
+import triton.language as tl
+
+from seqmix.ops.kernels.tiles import Tile, lag
+
+
+@triton.jit
+def solve(gram: Tile, beta: Tile, DTYPE: tl.constexpr, PRECISION: tl.constexpr) -> Tile:
+    """``X`` from ``gram = W W'``, by block substitution that doubles the block at each step.
+
+    If ``X`` inverts the diagonal blocks of size ``s``, the corner of each block of size ``2 s`` is that of
+    ``-X N X``. A power series in ``N`` would be shorter, but it explodes on repeated keys.
+    """
+    index = tl.arange(0, gram.shape[0])
+    # The highest bit in which row and column differ says at which size their blocks join.
+    apart = index[:, None] ^ index[None, :]
+    minus_n = tl.where(lag(gram.shape[0]) > 0, -beta[:, None] * gram, 0.0).to(DTYPE)
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, minus_n, 0.0)).to(DTYPE)
+    for bit in tl.static_range(1, 6):
+        if (1 << bit) < gram.shape[0]:
+            half = tl.dot(inverse, minus_n, None, PRECISION).to(DTYPE)
+            corners = tl.dot(half, inverse, None, PRECISION).to(DTYPE)
+            inverse = tl.where(apart >> bit == 1, corners, inverse)
+    return inverse
+
+
+@triton.jit
+def solve_backward(pairs: Tile, gram: Tile, beta: Tile) -> tl.tuple:
+    """From ``pairs = F Z'``: the symmetric ``M`` with ``dW = M W``, and the gradient of ``beta`` through N."""
+    d_n = tl.where(lag(gram.shape[0]) > 0, -pairs, 0.0)
+    d_gram = beta[:, None] * d_n
+    return d_gram + tl.trans(d_gram), tl.sum(d_n * gram, 1)

@@ -1,0 +1,46 @@
+"""What every kernel needs from the host: a decorator, a launcher, and tensors in the shape it expects."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from seqmix.ops.kernels.settings import Setting
+
+# Triton would compile afresh whenever one of these became 1 or a multiple of 16.
+_SIZES = ("length", "padded", "heads", "level", "levels", "count", "sequences", "parts", "shared")
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """``triton.jit`` for a kernel that is compiled once, whatever the length and the number of heads."""
+    return triton.jit(function, do_not_specialize=_SIZES)
+
+
+def launch(function: Any, programs: int, setting: Setting, *arguments: Any, **constants: Any) -> None:
+    """Run ``programs`` copies of a kernel. The grid has one axis, since the other two stop at 65,535."""
+    function[(programs,)](*arguments, **constants, num_warps=setting.warps, num_stages=setting.stages)
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Make ``device`` the current one, which is where Triton launches."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def widen(x: Tensor, *sizes: int) -> Tensor:
+    """``x`` contiguous and aligned to 16 bytes, with zeros filling its last axes up to ``sizes``."""
+    extra = [size - have for size, have in zip(reversed(sizes), reversed(x.shape), strict=False)]
+    if any(extra):
+        x = F.pad(x, [amount for after in extra for amount in (0, after)])
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % 16 else x
+
+
+def trim(x: Tensor, like: Tensor) -> Tensor:
+    """Undo ``widen``: the contiguous corner of ``x`` that has the shape and dtype of ``like``."""
+    if x.shape == like.shape:
+        return x.to(like.dtype)
+    return like.new_empty(like.shape).copy_(x[tuple(slice(size) for size in like.shape)])

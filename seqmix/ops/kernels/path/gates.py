@@ -1,0 +1,137 @@
+"""The forget gate: its share of each logit, the keys that it empties, and its gradient.
+
+A query and a key of one node split their gate at the node's midpoint ``m``,
+
+    G_i - G_j = (G_i - G_m) + (G_m - G_j)
+
+Both terms are negative, so their float32 sum is as exact as the gate itself. A gate acts on the pairs that
+straddle it, so its gradient is a reverse running sum:
+
+    dg_t = sum over s >= t of (dlogit's row sum at s - its column sum at s)
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from seqmix.ops.kernels.decay import running_sum
+from seqmix.ops.kernels.launch import kernel, launch
+from seqmix.ops.kernels.path import ranges
+from seqmix.ops.kernels.path.layout import Sizes, token_row
+from seqmix.ops.kernels.settings import VECTOR
+from seqmix.ops.kernels.tiles import LOG2_E, Pointer, Scalar, Tile, load_scalars, program
+
+# Pruned keys together hold less than e^-10 of a query's weight.
+_PRUNING_MARGIN = 10.0
+
+
+@kernel
+def _total(
+    g: Pointer,
+    first: Pointer,
+    totals: Pointer,
+    length: Scalar,
+    padded: Scalar,
+    heads: Scalar,
+    TILE: tl.constexpr,
+) -> None:
+    head = tl.program_id(0).to(tl.int64)
+    before = tl.zeros([], tl.float64)
+    for start in range(0, padded, TILE):
+        token = start + tl.arange(0, TILE)
+        real = (token < length) & (tl.load(first + token, token < padded, 0) <= token)
+        total = before + running_sum(load_scalars(g, token_row(head, start, length, heads), heads, real))
+        tl.store(totals + head * padded + token, total, token < padded)
+        before = tl.sum(tl.where(token == start + TILE - 1, total, 0.0))
+
+
+@kernel
+def _split(
+    totals: Pointer, gates: Pointer, padded: Scalar, levels: Scalar, CHUNK: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    tile, head = program(tl.cdiv(padded, TILE))
+    token = tile * TILE + tl.arange(0, TILE)
+    inside = token < padded
+    total = tl.load(totals + head * padded + token, inside, 0.0)
+    for level in range(levels):
+        midpoint = (((token // CHUNK >> level) | 1) << level) * CHUNK
+        since = (total - tl.load(totals + head * padded + tl.minimum(midpoint, padded) - 1)).to(tl.float32)
+        tl.store(
+            gates + (head * levels + level) * padded + token,
+            tl.where(token < midpoint, -since, since),
+            inside,
+        )
+
+
+def split_gates(g: Tensor, first: Tensor, sizes: Sizes, chunk: int) -> tuple[Tensor, Tensor]:
+    """``G [B * HQ, padded]`` and each token's term at each level, ``[B * HQ, levels, padded]``, in base 2."""
+    batch, length, heads = g.shape
+    totals = g.new_empty(batch * heads, sizes.padded, dtype=torch.float64)
+    gates = g.new_empty(batch * heads, sizes.levels, sizes.padded)
+    launch(_total, batch * heads, VECTOR, g, first, totals, length, sizes.padded, heads, TILE=VECTOR.tile)
+    programs = batch * heads * triton.cdiv(sizes.padded, VECTOR.tile)
+    launch(_split, programs, VECTOR, totals, gates, sizes.padded, sizes.levels, CHUNK=chunk, TILE=VECTOR.tile)
+    return totals, gates
+
+
+def first_unpruned(totals: Tensor, first: Tensor, longest: Tensor, scale: float, sizes: Sizes) -> Tensor:
+    """Raise each query's first visible key past those that the gate has emptied: ``[B * HQ, padded]``.
+
+    If ``U`` bounds the logits before the gate, keys whose gate is below ``-2 U - ln T - 10`` are negligible
+    beside the query's own key (arXiv 2504.06949).
+    """
+    bound = longest[:, ranges.Q.value] * longest[:, ranges.K.value] * (2 * abs(scale) * LOG2_E.value)
+    depth = bound + (math.log(sizes.length) + _PRUNING_MARGIN) * LOG2_E.value
+    fallen = -totals
+    limit = fallen.view(len(longest), -1) - depth[:, None]
+    return torch.searchsorted(fallen, limit.view_as(fallen), out_int32=True).clamp_(min=first)
+
+
+@triton.jit
+def _then(keep: Tile, total: Tile, next_keep: Tile, next_total: Tile) -> tl.tuple:
+    return keep & next_keep, tl.where(next_keep, total + next_total, next_total)
+
+
+@kernel
+def _gradient(
+    flow: Pointer,
+    first: Pointer,
+    dg: Pointer,
+    length: Scalar,
+    padded: Scalar,
+    heads: Scalar,
+    TILE: tl.constexpr,
+) -> None:
+    head = tl.program_id(0).to(tl.int64)
+    after = tl.zeros([], tl.float32)
+    for done in range(0, length, TILE):
+        token = length - 1 - done - tl.arange(0, TILE)
+        # No pair straddles a document's first token: the sum restarts there and carries no rounding across.
+        straddled = (token >= 0) & (tl.load(first + token, token >= 0, 0) < token)
+        change = tl.load(flow + head * padded + token, straddled, 0.0)
+        unbroken, total = tl.associative_scan((straddled, change), 0, _then)
+        total += tl.where(unbroken, after, 0.0)
+        tl.store(dg + token_row(head, token, length, heads), total, token >= 0)
+        after = tl.sum(tl.where(tl.arange(0, TILE) == TILE - 1, total, 0.0))
+
+
+def gate_gradient(flow: Tensor, first: Tensor, g: Tensor, sizes: Sizes) -> Tensor:
+    """``dg`` from ``flow [B * HQ, levels + 2, padded]``, the row sums and negated column sums of each level."""
+    batch, length, heads = g.shape
+    dg = torch.empty_like(g)
+    launch(
+        _gradient,
+        batch * heads,
+        VECTOR,
+        flow.sum(1),
+        first,
+        dg,
+        length,
+        sizes.padded,
+        heads,
+        TILE=VECTOR.tile,
+    )
+    return dg

@@ -1,0 +1,109 @@
+"""Fitting queries, keys and logit gradients into float16, which rounds 8 times more finely than bfloat16.
+
+Reflections never lengthen a vector. So one power of two for each key head, taken from its longest query or
+key, bounds every level of the tree. The logit gradients are bounded likewise, by ``2 |d_out| |v|``.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from seqmix.ops.kernels.launch import kernel, launch
+from seqmix.ops.kernels.path.layout import Sizes, token_row
+from seqmix.ops.kernels.settings import ROWS
+from seqmix.ops.kernels.tiles import LOG2_E, Pointer, Scalar, load_rows, power_of_two, program
+
+# The columns of ``longest``.
+Q, K, V, D_OUT = (tl.constexpr(column) for column in range(4))
+
+# The tree holds queries and keys up to this long, which leaves room above for sums and below for short ones.
+REACH = tl.constexpr(2.0**12)
+
+
+@triton.jit
+def unit(longest: Pointer, head: Scalar, COLUMN: tl.constexpr) -> Scalar:
+    """A power of two that no vector of this kind exceeds in length, for a key head."""
+    length = tl.load(longest + head * 4 + COLUMN)
+    return 2 * power_of_two(tl.where(length > 0, tl.maximum(length, 2.0**-56), 1.0))[0]
+
+
+@triton.jit
+def query_unit(longest: Pointer, head: Scalar, scale: Scalar) -> Scalar:
+    """``1 / unit`` of the queries with the sign of ``scale``, so that the factor on logits is positive."""
+    return tl.where(scale > 0, 1.0, tl.where(scale < 0, -1.0, 0.0)) / unit(longest, head, Q)
+
+
+@triton.jit
+def logit_unit(longest: Pointer, head: Scalar, scale: Scalar) -> Scalar:
+    """The logit of a query and a key whose product, in their units, is 1."""
+    return tl.abs(scale) * unit(longest, head, Q) * unit(longest, head, K)
+
+
+@triton.jit
+def logit_factor(longest: Pointer, head: Scalar, scale: Scalar) -> Scalar:
+    """From a product of the tree's vectors to a logit in base 2. Never 0, so ``-inf`` survives it."""
+    return tl.maximum(logit_unit(longest, head, scale) * (LOG2_E / (REACH * REACH)), 2.0**-120)
+
+
+@triton.jit
+def gradient_boost(longest: Pointer, head: Scalar) -> Scalar:
+    """The factor that every gradient inside the tree carries."""
+    return 2.0**14 / (unit(longest, head, V) * unit(longest, head, D_OUT))
+
+
+@kernel
+def _measure(
+    x: Pointer,
+    first: Pointer,
+    longest: Pointer,
+    other: Pointer,
+    dots: Pointer,
+    length: Scalar,
+    padded: Scalar,
+    heads: Scalar,
+    shared: Scalar,
+    COLUMN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    tile, head = program(padded // TILE)
+    token = tile * TILE + tl.arange(0, TILE)
+    real = (token < length) & (tl.load(first + token) <= token)
+    row = token_row(head, tile * TILE, length, heads)
+    vectors = load_rows(x, row, heads, real, WIDTH).to(tl.float32)
+    if other is not None:
+        others = load_rows(other, row, heads, real, WIDTH).to(tl.float32)
+        tl.store(dots + head * padded + token, tl.sum(vectors * others, 1))
+    size, shrink = power_of_two(tl.max(tl.abs(vectors), 1))
+    vectors *= shrink[:, None]
+    lengths = size * tl.sqrt(tl.sum(vectors * vectors, 1))
+    # Positive floats sort as their bits do, and an integer maximum does not depend on the order.
+    bits = tl.max(tl.where(lengths < float("inf"), lengths, 0.0)).to(tl.int32, bitcast=True)
+    tl.atomic_max(longest + head // shared * 4 + COLUMN, bits, sem="relaxed")
+
+
+def measure(
+    x: Tensor,
+    column: tl.constexpr,
+    longest: Tensor,
+    first: Tensor,
+    sizes: Sizes,
+    other: Tensor | None = None,
+    dots: Tensor | None = None,
+) -> None:
+    """Raise a column of ``longest`` to the longest finite vector of ``x``, padding aside.
+
+    The same pass fills ``dots [B * heads, padded]`` with the products of the rows of ``x`` and ``other``.
+    """
+    batch, length, heads, width = x.shape
+    launch(
+        _measure,
+        batch * heads * sizes.padded // ROWS.tile,
+        ROWS,
+        *(x, first, longest.view(torch.int32), other, dots),
+        *(length, sizes.padded, heads, heads // sizes.heads),
+        COLUMN=column.value,
+        WIDTH=width,
+        TILE=ROWS.tile,
+    )

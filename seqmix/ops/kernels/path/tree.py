@@ -1,0 +1,147 @@
+"""Growing the tree from its leaves, and the gradients of its products on the way down.
+
+A node with halves L and R passes to the level above
+
+    Q_R P_L'        K_L P_R        P_L P_R
+
+so that, with ``up`` marking a gradient from above,
+
+    dP_L = dQ_up' Q_R + dP_up P_R'        dP_R = K_L' dK_up + P_L' dP_up
+
+The gradients of the queries and keys come down inside the attention kernels.
+"""
+
+import triton
+import triton.language as tl
+
+from seqmix.ops.kernels.launch import kernel
+from seqmix.ops.kernels.path.layout import KEYS, QUERIES, level_row, next_level, product_index
+from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, block, cells, program
+
+
+@kernel
+def join(
+    products: Pointer,
+    level: Scalar,
+    padded: Scalar,
+    K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """``TILE`` rows of the product of one complete node of ``level``."""
+    chunks = padded // CHUNK
+    piece, head = program((chunks >> (level + 1)) * (K // TILE))
+    node, tile = piece // (K // TILE), piece % (K // TILE)
+    left = product_index(head, 2 * node, level, chunks)
+    rows = tl.load(block(products, left * (K // TILE) + tile, TILE, K))
+    joined = tl.dot(rows, tl.load(block(products, left + 1, K, K)), None, PRECISION)
+    tl.store(
+        block(products, product_index(head, node, level + 1, chunks) * (K // TILE) + tile, TILE, K), joined
+    )
+
+
+@kernel
+def carry(
+    vectors: Pointer,
+    products: Pointer,
+    padded: Scalar,
+    levels: Scalar,
+    shared: Scalar,
+    SIDE: tl.constexpr,
+    K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Take one chunk's queries or keys to every level that needs them. ``shared`` heads share a product."""
+    chunks = padded // CHUNK
+    chunk, head = program(chunks)
+    level, needed = next_level(chunk, 0, chunks, levels, SIDE)
+    above, needed_above = next_level(chunk, level + 1, chunks, levels, SIDE)
+    if needed & needed_above:
+        tile = tl.load(cells(vectors + level_row(head, chunk, level, padded, levels, CHUNK) * K, K, CHUNK, K))
+        while needed_above:
+            sibling = tl.load(
+                block(products, product_index(head // shared, (chunk >> level) ^ 1, level, chunks), K, K)
+            )
+            if SIDE == QUERIES:
+                sibling = tl.trans(sibling)
+            tile = tl.dot(tile, sibling, None, PRECISION).to(tile.dtype)
+            tl.store(
+                cells(vectors + level_row(head, chunk, above, padded, levels, CHUNK) * K, K, CHUNK, K), tile
+            )
+            level = above
+            above, needed_above = next_level(chunk, level + 1, chunks, levels, SIDE)
+
+
+@triton.jit
+def _add_outer(
+    total: Tile,
+    a: Pointer,
+    b: Pointer,
+    rows: Scalar,
+    DTYPE: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> Tile:
+    """``total + a' b`` over ``rows`` rows."""
+    K: tl.constexpr = total.shape[1]
+    for row in range(0, rows, STEP):
+        left = tl.load(cells(a + row * K, K, STEP, total.shape[0])).to(DTYPE)
+        total = tl.dot(tl.trans(left), tl.load(cells(b + row * K, K, STEP, K)).to(DTYPE), total, PRECISION)
+    return total
+
+
+@kernel
+def join_backward(
+    tree: tl.tuple,
+    d_above: tl.tuple,
+    d_products: Pointer,
+    level: Scalar,
+    padded: Scalar,
+    levels: Scalar,
+    shared: Scalar,
+    K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """``TILE`` rows of dP_L or dP_R, for one complete half of ``level``.
+
+    ``d_products`` is ``[B * H, halves, K, K]``, and ``d_above.products`` is the same for the level above.
+    """
+    DTYPE: tl.constexpr = d_products.dtype.element_ty
+    chunks = padded // CHUNK
+    halves = chunks >> level
+    piece, head = program(halves * (K // TILE))
+    half, corner = piece // (K // TILE), piece % (K // TILE) * TILE
+    # The other half of the node holds the vectors that this product carried.
+    other = (half ^ 1) << level
+    rows = tl.minimum(1 << level, chunks - other) * CHUNK
+    sibling = tree.products + product_index(head, half ^ 1, level, chunks) * (K * K)
+    d_up = d_above.products + (head * (halves // 2) + half // 2) * (K * K)
+
+    total = tl.zeros([TILE, K], tl.float32)
+    if half % 2 == 0:
+        above, carried = next_level(other, level + 1, chunks, levels, QUERIES)
+        for member in range(tl.where(carried, shared, 0)):
+            d_carried = (
+                d_above.queries + level_row(head * shared + member, other, above, padded, levels, CHUNK) * K
+            )
+            vectors = (
+                tree.queries + level_row(head * shared + member, other, level, padded, levels, CHUNK) * K
+            )
+            total = _add_outer(total, d_carried + corner, vectors, rows, DTYPE, STEP, PRECISION)
+        if half + 1 < halves:
+            right = tl.load(cells(sibling, K, K, K)).to(DTYPE)
+            total = tl.dot(tl.load(cells(d_up + corner * K, K, TILE, K)), tl.trans(right), total, PRECISION)
+    else:
+        above, carried = next_level(other, level + 1, chunks, levels, KEYS)
+        d_carried = d_above.keys + level_row(head, other, above, padded, levels, CHUNK) * K
+        vectors = tree.keys + level_row(head, other, level, padded, levels, CHUNK) * K
+        total = _add_outer(
+            total, vectors + corner, d_carried, tl.where(carried, rows, 0), DTYPE, STEP, PRECISION
+        )
+        total = _add_outer(total, sibling + corner, d_up, K, DTYPE, STEP, PRECISION)
+    tl.store(cells(d_products + ((head * halves + half) * K + corner) * K, K, TILE, K), total)

@@ -1,0 +1,123 @@
+"""The one table of launch settings: number formats, tile shapes, warps and pipeline depths.
+
+Nothing is tuned at run time. Triton has miscompiled kernels of this kind silently and a tuner checks only
+speed, so a few fixed settings ship and the tests check the gradients of each.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+
+class Card(NamedTuple):
+    """What the settings depend on."""
+
+    capability: int  # 90 for compute capability 9.0
+    multiprocessors: int
+
+
+class Setting(NamedTuple):
+    """How one kernel is launched."""
+
+    warps: int = 4
+    stages: int = 1
+    tile: int = 0  # the rows or channels that a program owns
+    step: int = 0  # the rows or channels that it streams at a time
+
+
+class Formats(NamedTuple):
+    """The sizes and number formats that the kernels of one call agree on."""
+
+    chunk: int
+    key_size: int
+    value_size: int
+    bounded: torch.dtype  # for what is known to be of moderate size: reflections and their products
+    unbounded: torch.dtype  # for what may have any size: states and gradients
+    precision: str  # of products between float32 tiles
+
+
+class PathSettings(NamedTuple):
+    chunks: Setting
+    chunks_backward: Setting
+    join: Setting
+    join_backward: Setting
+    carry: Setting
+    attend: Setting
+    attend_dq: Setting
+    attend_dkv: Setting
+
+
+class DeltaSettings(NamedTuple):
+    chunks: Setting
+    chunks_backward: Setting
+    scan: Setting
+    scan_backward: Setting
+    chain: Setting
+
+
+# For kernels that only stream through memory.
+ROWS = Setting(tile=32)
+VECTOR = Setting(tile=512)
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    """The interpreter takes an H100's settings, so that tests on a CPU cover the main ones."""
+    if device.type != "cuda":
+        return Card(90, 132)
+    properties = torch.cuda.get_device_properties(device)
+    return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def formats_for(dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
+    """Heads are filled up to a power of two, at least 64: narrower and odd tiles miscompile on Hopper."""
+    sizes = max(64, triton.next_power_of_2(key_size)), max(64, triton.next_power_of_2(value_size))
+    if dtype == torch.float32:
+        # Three-term products need four times the shared memory, hence the shorter chunk.
+        exact = torch.backends.cuda.matmul.fp32_precision != "tf32"
+        return Formats(32, *sizes, dtype, dtype, "tf32x3" if exact else "tf32")
+    # The interpreter computes bfloat16 wrongly.
+    unbounded = torch.float32 if triton.knobs.runtime.interpret else torch.bfloat16
+    return Formats(64, *sizes, torch.float16, unbounded, "tf32")
+
+
+def path_settings(card: Card, formats: Formats) -> PathSettings:
+    """Attention tiles hold one chunk or two, and a step is at most a chunk long in the backward."""
+    wide = max(formats.key_size, formats.value_size) > 64
+    if formats.bounded == torch.float32:
+        small = Setting(8 if wide else 4, 1, 32, 32)
+        return PathSettings(*[small] * 8)
+    if card.capability != 90:
+        plain = Setting(4, 2, 64, 32)
+        return PathSettings(Setting(4), Setting(8), plain, plain, Setting(4), plain, plain, plain)
+    size = formats.key_size
+    return PathSettings(
+        chunks=Setting(4),
+        chunks_backward=Setting(4),
+        join=Setting(size // 16, 1, size),
+        join_backward=Setting(size // 16, 3, size, 64),
+        carry=Setting(4),
+        attend=Setting(8, 3, 128, 128) if wide else Setting(4, 3, 128, 64),
+        attend_dq=Setting(8, 3, 128, 64),
+        attend_dkv=Setting(8, 3, 128, 64) if wide else Setting(4, 3, 64, 64),
+    )
+
+
+def delta_settings(card: Card, formats: Formats) -> DeltaSettings:
+    """A scan's tile is its share of the value channels."""
+    if formats.bounded == torch.float32:
+        small = Setting(8 if formats.key_size > 64 else 4, 1, 32, 32)
+        return DeltaSettings(small, Setting(4, 1, 64, 64), small, small, small)
+    if card.capability != 90:
+        scan = Setting(4, 2 if formats.key_size == 64 else 1, 32)
+        return DeltaSettings(Setting(4), Setting(4, 1, 64, 64), scan, scan, Setting(4, 1, 32))
+    scan = Setting(4, 2, 64)
+    return DeltaSettings(
+        chunks=Setting(4),
+        chunks_backward=Setting(4, 2, 64, 64),
+        scan=scan,
+        scan_backward=scan,
+        chain=Setting(4, 1, 64),
+    )

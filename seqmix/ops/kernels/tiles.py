@@ -1,0 +1,84 @@
+"""Moving tiles to and from memory, and keeping them inside float16's range.
+
+Kernels see every tensor as a contiguous matrix of ``WIDTH`` columns. In a ``[B, T, H, D]`` tensor, the row of
+a token and head is ``(b * T + t) * H + h`` and the same head's next token lies ``H`` rows further on. Row
+numbers are int64, so tensors may hold more than 2^31 elements.
+"""
+
+import triton
+import triton.language as tl
+
+# Names for what a kernel's arguments hold. To Triton they are all tensors.
+Pointer = Scalar = Tile = Descriptor = tl.tensor
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def program(count: Scalar) -> tl.tuple:
+    """Split this program's number in two: which of ``count`` it is, and (as int64) of which set."""
+    return tl.program_id(0) % count, (tl.program_id(0) // count).to(tl.int64)
+
+
+@triton.jit
+def cells(corner: Pointer, stride: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Tile:
+    """The addresses of a tile whose rows lie ``stride`` elements apart."""
+    return corner + (tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, COLUMNS)[None, :])
+
+
+@triton.jit
+def block(base: Pointer, index: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Tile:
+    """The addresses of one of a run of whole tiles."""
+    return cells(base + index * (ROWS * COLUMNS), COLUMNS, ROWS, COLUMNS)
+
+
+@triton.jit
+def load_rows(
+    base: Pointer, row: Scalar, step: Scalar, live: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr = 0
+) -> Tile:
+    """The first ``COLUMNS`` (by default all) of rows ``row, row + step, ...``, with zeros where not ``live``."""
+    addresses = cells(base + row * WIDTH, step * WIDTH, live.shape[0], COLUMNS if COLUMNS else WIDTH)
+    return tl.load(addresses, live[:, None], 0.0)
+
+
+@triton.jit
+def store_rows(base: Pointer, row: Scalar, step: Scalar, live: Tile, WIDTH: tl.constexpr, x: Tile) -> None:
+    tl.store(cells(base + row * WIDTH, step * WIDTH, x.shape[0], x.shape[1]), x, live[:, None])
+
+
+@triton.jit
+def load_scalars(base: Pointer, row: Scalar, step: Scalar, live: Tile) -> Tile:
+    """``load_rows`` for a tensor with one number per token and head."""
+    return tl.load(base + row + tl.arange(0, live.shape[0]) * step, live, 0.0)
+
+
+@triton.jit
+def store_scalars(base: Pointer, row: Scalar, step: Scalar, live: Tile, x: Tile) -> None:
+    tl.store(base + row + tl.arange(0, live.shape[0]) * step, x, live)
+
+
+@triton.jit
+def lag(SIZE: tl.constexpr) -> Tile:
+    """Row minus column: positive below the diagonal."""
+    return tl.arange(0, SIZE)[:, None] - tl.arange(0, SIZE)[None, :]
+
+
+@triton.jit
+def power_of_two(size: Tile) -> tl.tuple:
+    """The power of two in ``(size / 2, size]`` and its reciprocal. Scaling by either rounds nothing."""
+    exponent = tl.maximum(size, 2.0**-100).to(tl.int32, bitcast=True) & (0xFF << 23)
+    return exponent.to(tl.float32, bitcast=True), ((254 << 23) - exponent).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def product(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
+    """``total + a b`` in the format of ``b``, for an ``a`` of any size. ``total`` may be None."""
+    if b.dtype == tl.float16:
+        a = a.to(tl.float32)
+        size, shrink = power_of_two(tl.max(tl.abs(a), 1))
+        result = tl.dot((a * shrink[:, None]).to(tl.float16), b) * size[:, None]
+        if total is not None:
+            result += total
+    else:
+        result = tl.dot(a.to(b.dtype), b, total, PRECISION)
+    return result
