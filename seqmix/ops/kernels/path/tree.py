@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.path.layout import KEYS, QUERIES, level_row, next_level, product_index
-from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, block, cells, program
+from seqmix.ops.kernels.path.layout import KEYS, QUERIES, leaf_row, level_row, next_level, product_index
+from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, block, cells, load_rows, program, store_rows
 
 
 @kernel
@@ -56,22 +56,17 @@ def carry(
     """Take one chunk's queries or keys to every level that needs them. ``shared`` heads share a product."""
     chunks = padded // CHUNK
     chunk, head = program(chunks)
-    level, needed = next_level(chunk, 0, chunks, levels, SIDE)
-    above, needed_above = next_level(chunk, level + 1, chunks, levels, SIDE)
-    if needed & needed_above:
-        tile = tl.load(cells(vectors + level_row(head, chunk, level, padded, levels, CHUNK) * K, K, CHUNK, K))
-        while needed_above:
-            sibling = tl.load(
-                block(products, product_index(head // shared, (chunk >> level) ^ 1, level, chunks), K, K)
-            )
+    row, needed = leaf_row(head, chunk, padded, levels, SIDE, CHUNK)
+    tile = load_rows(vectors, row, 1, needed, K)
+    for level in range(levels - 1):
+        above, needed_above = next_level(chunk, level + 1, chunks, levels, SIDE)
+        if needed_above & ((chunk >> level) % 2 == SIDE):
+            index = product_index(head // shared, (chunk >> level) ^ 1, level, chunks)
+            sibling = tl.load(block(products, index, K, K))
             if SIDE == QUERIES:
                 sibling = tl.trans(sibling)
             tile = tl.dot(tile, sibling, None, PRECISION).to(tile.dtype)
-            tl.store(
-                cells(vectors + level_row(head, chunk, above, padded, levels, CHUNK) * K, K, CHUNK, K), tile
-            )
-            level = above
-            above, needed_above = next_level(chunk, level + 1, chunks, levels, SIDE)
+            store_rows(vectors, level_row(head, chunk, above, padded, levels, CHUNK), 1, needed, K, tile)
 
 
 @triton.jit
