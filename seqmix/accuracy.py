@@ -20,8 +20,12 @@ from torch import Tensor
 
 from seqmix import ops
 from seqmix.ops.backends import working_dtype
+from seqmix.ops.convolution import short_convolution
+from seqmix.ops.norm import rms_norm
 
 OPS = ("path_attention", "delta_rule")
+# What the layers do before and after those. Their plain PyTorch form is also their reference.
+STEPS: dict[str, Callable[..., Tensor]] = {"short_convolution": short_convolution, "rms_norm": rms_norm}
 
 # Random reflections shrink old keys to nothing within a few hundred tokens, and so hide long-range faults.
 # The other families keep them alive. Each has its own directions and this range of beta.
@@ -97,6 +101,27 @@ def make_inputs(
     return inputs
 
 
+def make_step_inputs(
+    step: str,
+    shape: tuple[int, int, int, int],
+    *,
+    width: int = 4,
+    gated: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+) -> Tensors:
+    """Normal tensor arguments for one of ``STEPS``, by name, with an ``x`` of ``shape``, ``[B, T, H, D]``."""
+    if step not in STEPS:
+        raise ValueError(f"step must be one of {', '.join(STEPS)}, got {step!r}")
+    generator = torch.Generator(device).manual_seed(0)
+    weight = shape[-1:] if step == "rms_norm" else (shape[2] * shape[3], 1, width)
+    shapes = {"x": shape, "weight": weight} | ({"gate": shape} if gated else {})
+    return {
+        name: torch.randn(size, generator=generator, dtype=dtype, device=device)
+        for name, size in shapes.items()
+    }
+
+
 def _directions(
     family: str, shape: tuple[int, int, int, int], generator: torch.Generator, dtype: torch.dtype
 ) -> Tensor:
@@ -120,6 +145,8 @@ def _directions(
 def call(op: str, inputs: Mapping[str, Tensor], **options: Any) -> Tensors:
     """Run ``op`` forward: ``out``, and ``state`` for the delta rule."""
     arguments: dict[str, Any] = {**inputs, **options}
+    if op in STEPS:
+        return {"out": STEPS[op](**arguments)}
     if op == "path_attention":
         return {"out": ops.path_attention(**arguments)}
     out, state = ops.delta_rule(**{"output_final_state": True, **arguments})
@@ -225,6 +252,8 @@ def budget(op: str, name: str, family: str, dtype: torch.dtype, *, halve_beta: b
         usual, on_repeat = 1e-9, 1e-9
     elif dtype == torch.float32:
         usual, on_repeat = 1e-4, 2e-3
+    elif op in STEPS:
+        usual = on_repeat = torch.finfo(dtype).eps
     elif op == "delta_rule":
         usual, on_repeat = (1e-2, 3e-2) if halve_beta else (4e-2, FINITE)
         if name not in ("out", "state"):

@@ -14,7 +14,7 @@ from seqmix import ops
 from seqmix.layers.base import MixContext, SequenceMixer
 from seqmix.layers.convolution import ShortConvolution
 from seqmix.layers.options import positive_float, positive_int
-from seqmix.layers.precision import RMSNorm, widen
+from seqmix.layers.precision import RMSNorm, narrow, widen
 from seqmix.layers.registry import register
 from seqmix.ops.checks import check_flag
 
@@ -69,6 +69,7 @@ class DeltaNet(SequenceMixer):
         self.o_proj = nn.Linear(value_size, hidden_size, bias=False, **factory)
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
+        x = narrow(x)
         beta = widen(self.b_proj(x)).sigmoid()
         return {
             "q": self.q_proj(x).unflatten(-1, (-1, self.head_dim)),
@@ -79,9 +80,9 @@ class DeltaNet(SequenceMixer):
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         mixed, _ = ops.delta_rule(
-            self.q_conv1d(heads["q"], context),
-            self.k_conv1d(heads["k"], context),
-            self.v_conv1d(heads["v"], context),
+            self.q_conv1d(heads["q"], context, self.backend),
+            self.k_conv1d(heads["k"], context, self.backend),
+            self.v_conv1d(heads["v"], context, self.backend),
             beta=heads["beta"],
             g=heads.get("g"),
             normalize_qk=True,
@@ -91,10 +92,10 @@ class DeltaNet(SequenceMixer):
         return mixed
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
-        return self.o_proj(self._gate_output(self.o_norm(mixed).flatten(-2), x))
+        return self.o_proj(self.o_norm(mixed, self._output_gate(x), self.backend).flatten(-2))
 
-    def _gate_output(self, normalized: Tensor, x: Tensor) -> Tensor:
-        return normalized
+    def _output_gate(self, x: Tensor) -> Tensor | None:
+        return None
 
 
 @register("gated_deltanet")
@@ -131,8 +132,9 @@ class GatedDeltaNet(DeltaNet):
         self.dt_bias.copy_(step.expm1().log())  # the inverse of softplus
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
+        x = narrow(x)
         step = F.softplus(widen(self.a_proj(x)) + widen(self.dt_bias))
         return super().project_in(x, context) | {"g": -widen(self.A_log).exp() * step}
 
-    def _gate_output(self, normalized: Tensor, x: Tensor) -> Tensor:
-        return normalized * F.silu(self.g_proj(x))
+    def _output_gate(self, x: Tensor) -> Tensor | None:
+        return self.g_proj(x).unflatten(-1, (-1, self.head_v_dim))

@@ -13,7 +13,7 @@ from seqmix import ops
 from seqmix.layers.base import MixContext, SequenceMixer
 from seqmix.layers.convolution import ShortConvolution
 from seqmix.layers.options import positive_float, positive_int
-from seqmix.layers.precision import RMSNorm, widen
+from seqmix.layers.precision import RMSNorm, narrow, widen
 from seqmix.layers.registry import register
 from seqmix.ops.checks import check_flag, checked_window
 
@@ -72,23 +72,23 @@ class PaTHAttention(SequenceMixer):
             )
         self.w_conv1d = ShortConvolution(key_size, conv_size, **factory)
         self.bt_proj = nn.Linear(hidden_size, self.num_kv_heads, **factory)
-        self.maybe_q_norm = RMSNorm(self.head_dim, norm_eps, **factory) if qk_norm else nn.Identity()
-        self.maybe_k_norm = RMSNorm(self.head_dim, norm_eps, **factory) if qk_norm else nn.Identity()
+        self.maybe_q_norm = RMSNorm(self.head_dim, norm_eps, **factory) if qk_norm else None
+        self.maybe_k_norm = RMSNorm(self.head_dim, norm_eps, **factory) if qk_norm else None
         self.o_proj = nn.Linear(query_size, hidden_size, bias=False, **factory)
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        heads = (-1, self.head_dim)
+        x, heads = narrow(x), (-1, self.head_dim)
+        q, k = self.q_proj(x).unflatten(-1, heads), self.k_proj(x).unflatten(-1, heads)
         return {
-            "q": self.maybe_q_norm(self.q_proj(x).unflatten(-1, heads)),
-            "k": self.maybe_k_norm(self.k_proj(x).unflatten(-1, heads)),
+            "q": q if self.maybe_q_norm is None else self.maybe_q_norm(q, backend=self.backend),
+            "k": k if self.maybe_k_norm is None else self.maybe_k_norm(k, backend=self.backend),
             "v": self.v_proj(x).unflatten(-1, heads),
             "w": self.w_proj(x).unflatten(-1, heads),
             "beta": 2 * widen(self.bt_proj(x)).sigmoid(),
         }
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
-        w = widen(self.w_conv1d(heads["w"], context))
-        w = w * torch.rsqrt((w * w).sum(-1, keepdim=True) + 1e-6)
+        w = self.w_conv1d(heads["w"], context, self.backend, unit_length=True)
         return ops.path_attention(
             heads["q"],
             heads["k"],
@@ -123,6 +123,7 @@ class PaTHFoXAttention(PaTHAttention):
         self.g_proj = _ForgetProjection(hidden_size, num_heads, device=like.device, dtype=like.dtype)
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
+        x = narrow(x)
         g = F.logsigmoid(widen(self.g_proj(x)))
         if self.scale_gate:
             g = g * self.head_dim**-0.5

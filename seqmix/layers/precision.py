@@ -1,9 +1,10 @@
-"""The two places where a layer steps outside the dtype of its activations."""
+"""The places where a layer steps outside the dtype of its activations."""
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 
 from seqmix.ops.backends import working_dtype
+from seqmix.ops.norm import rms_norm
 
 
 def widen(x: Tensor) -> Tensor:
@@ -11,8 +12,19 @@ def widen(x: Tensor) -> Tensor:
     return x.to(working_dtype(x.dtype))
 
 
+def narrow(x: Tensor) -> Tensor:
+    """Cast as autocast would. Left to itself, it makes and keeps one copy of `x` for each projection."""
+    device = x.device.type
+    if x.is_meta or x.dtype == torch.float64 or not torch.is_autocast_enabled(device):
+        return x
+    return x.to(torch.get_autocast_dtype(device))
+
+
 class RMSNorm(nn.RMSNorm):
     """`nn.RMSNorm` that returns its input's dtype, so that q, k and v still agree under autocast."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps).to(x.dtype)
+    eps: float
+
+    def forward(self, x: Tensor, gate: Tensor | None = None, backend: str = "torch") -> Tensor:
+        """The norm of `x`, times `silu(gate)` if there is one."""
+        return rms_norm(x, self.weight, gate=gate, eps=self.eps, backend=backend)

@@ -11,6 +11,8 @@ BACKENDS = ("auto", "triton", "torch", "reference")
 
 # The largest K or V that each op's kernels cover.
 HEAD_LIMITS = {"path_attention": 128, "delta_rule": 256}
+# The convolution and the norm keep a whole head in one program's registers.
+_FUSED_LIMIT = 4096
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _warned: set[str] = set()
@@ -34,7 +36,7 @@ def resolve_backend(backend: str, op: str, device: torch.device, dtype: torch.dt
         return backend
     if backend == "auto" and device.type != "cuda":
         return "torch"
-    obstacle = _kernel_obstacle(op, device, dtype, head_size)
+    obstacle = _kernel_obstacle(device, dtype, head_size, HEAD_LIMITS[op])
     if obstacle is None:
         return "triton"
     if backend == "triton":
@@ -46,12 +48,19 @@ def resolve_backend(backend: str, op: str, device: torch.device, dtype: torch.dt
     return "torch"
 
 
-def _kernel_obstacle(op: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
+def may_fuse(backend: str, x: torch.Tensor) -> bool:
+    """Whether a layer's convolution or norm runs on a kernel. If not, its main op is the one to say why."""
+    check_backend(backend)
+    wanted = backend == "triton" or (backend == "auto" and x.is_cuda)
+    return wanted and x.numel() > 0 and _kernel_obstacle(x.device, x.dtype, x.shape[-1], _FUSED_LIMIT) is None
+
+
+def _kernel_obstacle(device: torch.device, dtype: torch.dtype, head_size: int, limit: int) -> str | None:
     """Why the kernels cannot serve this call, or None if they can."""
     if dtype not in (torch.bfloat16, torch.float16, torch.float32):
         return f"the kernels take bfloat16, float16 or float32, got {dtype}"
-    if head_size > HEAD_LIMITS[op]:
-        return f"the kernels cover head sizes up to {HEAD_LIMITS[op]}, got {head_size}"
+    if head_size > limit:
+        return f"the kernels cover head sizes up to {limit}, got {head_size}"
     if not _HAS_TRITON:
         return "triton is not installed"
     if device.type == "cuda":

@@ -27,6 +27,13 @@ class Setting(NamedTuple):
     step: int = 0  # the rows or channels that it streams at a time
 
 
+class Stream(NamedTuple):
+    """A kernel whose programs all start at once, each with an equal share of the tokens."""
+
+    setting: Setting
+    resident: int  # programs for each multiprocessor; their registers and shared memory must fit on it
+
+
 class Formats(NamedTuple):
     """The sizes and number formats that the kernels of one call agree on."""
 
@@ -60,6 +67,15 @@ class DeltaSettings(NamedTuple):
 # For kernels that only stream through memory.
 ROWS = Setting(tile=32)
 VECTOR = Setting(tile=512)
+
+# These tiles count channels: 8 a thread for 16-byte accesses, or 4 beside the unit length's float32.
+# A convolution's step is the tokens that it unrolls, and each of its stages fetches one step ahead.
+CONVOLUTION = Stream(Setting(1, 3, 256, 4), resident=12)
+CONVOLUTION_BACKWARD = Stream(Setting(1, 3, 256, 4), resident=8)
+UNIT_CONVOLUTION = Stream(Setting(1, 3, 128, 4), resident=16)
+UNIT_CONVOLUTION_BACKWARD = Stream(Setting(1, 3, 128, 4), resident=12)
+NORM = Setting(4, 1, 2048)
+NORM_BACKWARD = Stream(Setting(4, 3, 2048), resident=4)
 
 
 @functools.cache
@@ -109,7 +125,7 @@ def delta_settings(card: Card, formats: Formats) -> DeltaSettings:
     """A scan's tile is its share of the value channels."""
     if formats.bounded == torch.float32:
         small = Setting(8 if formats.key_size > 64 else 4, 1, 32, 32)
-        return DeltaSettings(small, Setting(4, 1, 64, 64), small, small, small)
+        return DeltaSettings(small, Setting(4, 1, 32, 32), small, small, small)
     if card.capability != 90:
         scan = Setting(4, 2 if formats.key_size == 64 else 1, 32)
         return DeltaSettings(Setting(4), Setting(4, 1, 64, 64), scan, scan, Setting(4, 1, 32))
