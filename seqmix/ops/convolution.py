@@ -28,8 +28,7 @@ def short_convolution(
         backend: The layer's backend.
     """
     if x.ndim != 4 or weight.shape[:-1] != (x.shape[2] * x.shape[3], 1):
-        raise ValueError(
-            f"weight must be [H * D, 1, width] for x [B, T, H, D], got {list(weight.shape)} for {list(x.shape)}"
-        )
+        given = f"{list(x.shape)} and {list(weight.shape)}"
+        raise ValueError(f"x must be [B, T, H, D] and weight [H * D, 1, width], got {given}")
     implementation = fused if may_fuse(backend, x) and weight.shape[-1] <= _WIDEST_FUSED else portable
     return implementation.short_convolution(x, weight, cu_seqlens, unit_length)

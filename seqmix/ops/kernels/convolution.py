@@ -39,9 +39,15 @@ class Documents(NamedTuple):
 def _span(index: Scalar, documents: Documents, length: Scalar, parts: Scalar) -> tl.tuple:
     """Where a span's batch row begins; then, in the row, its start and stop, and where padding begins."""
     size = tl.cdiv(length, parts)
-    start = (index % parts).to(tl.int32) * size
+    start = tl.minimum((index % parts).to(tl.int32) * size, length)
     end = length if documents is None else tl.minimum(tl.load(documents.end), length)
     return index // parts * length, start, tl.minimum(start + size, length), end
+
+
+@triton.jit
+def _when(condition: Scalar, live: Tile) -> Tile:
+    # Triton 3.9's interpreter makes integers of a broadcast condition, and then refuses them as a mask.
+    return (live & condition) != 0
 
 
 @triton.jit
@@ -96,14 +102,15 @@ def convolution_forward(
     filters = _load_filters(weight + channels, heads * SIZE, live, WIDTH)
     taps = (tl.zeros([HEADS, DIM], tl.float32),) * WIDTH  # x_t, x_{t-1}, ...
     reach = WIDTH
-    for t in tl.range(start - (WIDTH - 1), stop, num_stages=STAGES, loop_unroll_factor=STEP):
+    for offset in tl.range(1 - WIDTH, stop - start, num_stages=STAGES, loop_unroll_factor=STEP):
+        t = start + offset
         row, real = (origin + t) * (heads * SIZE), (t >= 0) & (t < end)
         reach = _advance(reach, documents, t, real)
-        taps = (tl.load(x + row + channels, live & real, 0.0).to(tl.float32),) + taps[:-1]  # noqa: RUF005
+        taps = (tl.load(x + row + channels, _when(real, live), 0.0).to(tl.float32),) + taps[:-1]  # noqa: RUF005
         y, _ = silu(_convolve(filters, taps, reach, WIDTH))
         if UNIT:
             y *= _inverse_length(y)
-        tl.store(out + row + channels, y, live & (t >= start))
+        tl.store(out + row + channels, y, _when(t >= start, live))
 
 
 @kernel
@@ -132,11 +139,12 @@ def convolution_backward(
     zero = tl.zeros([HEADS, DIM], tl.float32)
     taps, d_taps, d_filters = (zero,) * WIDTH, (zero,) * WIDTH, (zero,) * WIDTH
     reach = WIDTH
-    for t in tl.range(start - (WIDTH - 1), stop + (WIDTH - 1), num_stages=STAGES, loop_unroll_factor=STEP):
+    for offset in tl.range(1 - WIDTH, stop - start + (WIDTH - 1), num_stages=STAGES, loop_unroll_factor=STEP):
+        t = start + offset
         row, real = (origin + t) * (heads * SIZE), (t >= 0) & (t < end)
         reach = _advance(reach, documents, t, real)
-        taps = (tl.load(x + row + channels, live & real, 0.0).to(tl.float32),) + taps[:-1]  # noqa: RUF005
-        dy = tl.load(d_out + row + channels, live & real, 0.0).to(tl.float32)
+        taps = (tl.load(x + row + channels, _when(real, live), 0.0).to(tl.float32),) + taps[:-1]  # noqa: RUF005
+        dy = tl.load(d_out + row + channels, _when(real, live), 0.0).to(tl.float32)
         y, slope = silu(_convolve(filters, taps, reach, WIDTH))
         if UNIT:
             shrink = _inverse_length(y)
@@ -147,7 +155,7 @@ def convolution_backward(
         d_filters = _add_products(d_filters, taps, dz, tl.where((t >= start) & (t < stop), reach, -1))
         # The oldest tap has now had all its terms.
         oldest = row - (WIDTH - 1) * (heads * SIZE)
-        tl.store(dx + oldest + channels, d_taps[WIDTH - 1], live & (t - (WIDTH - 1) >= start))
+        tl.store(dx + oldest + channels, d_taps[WIDTH - 1], _when(t - (WIDTH - 1) >= start, live))
     for j in tl.static_range(WIDTH):
         tl.store(
             partial_sums + (index * WIDTH + WIDTH - 1 - j) * (heads * SIZE) + channels, d_filters[j], live

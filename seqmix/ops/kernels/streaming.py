@@ -11,7 +11,7 @@ from seqmix.ops.kernels.tiles import LOG2_E, Scalar, Tile
 def silu(z: Tile) -> tl.tuple:
     """``z sigmoid(z)`` and its derivative."""
     # A squared reciprocal root is two instructions, where Triton's division is five.
-    root = tl.rsqrt(1 + tl.exp2(-LOG2_E * z))
+    root = tl.rsqrt(1 + tl.exp2(z * -LOG2_E))
     sigmoid = root * root
     y = z * sigmoid
     return y, sigmoid + y * (1 - sigmoid)
