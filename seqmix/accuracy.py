@@ -182,10 +182,14 @@ def differentiate(
 
 
 def exact_results(
-    op: str, inputs: Mapping[str, Tensor], upstream: Mapping[str, Tensor], **options: Any
+    op: str,
+    inputs: Mapping[str, Tensor],
+    upstream: Mapping[str, Tensor],
+    judge: str = "reference",
+    **options: Any,
 ) -> Tensors:
-    """The results and gradients of the float64 recurrence."""
-    options = {**options, "backend": "reference"}
+    """The results and gradients in float64 on the backend ``judge``: by default, the recurrence."""
+    options = {**options, "backend": judge}
     wide = {name: x.double() for name, x in inputs.items()}
     return differentiate(lambda leaves: call(op, leaves, **options), wide, upstream)[0]
 

@@ -5,9 +5,12 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import seqmix
+from seqmix.check import cases
+from seqmix.check import command as check
 from seqmix.ops.backends import BACKENDS
 from seqmix.training import command
 
@@ -34,7 +37,30 @@ def _parser() -> argparse.ArgumentParser:
     _add_train(
         commands.add_parser("train", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
     )
+    summary = "compare every kernel that this device would use with float64"
+    _add_check(
+        commands.add_parser("check", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
+    )
     return parser
+
+
+def _add_check(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=check.run)
+    parser.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one, else cpu)")
+    add_list = partial(parser.add_argument, nargs="+", action="extend")
+    add_list("--op", dest="ops", choices=cases.OPS, metavar="OP", help="%(choices)s (default: all)")
+    add_list("--dtype", dest="dtypes", choices=cases.DTYPES, help="(default: all)")
+    add_list(
+        "--head-size",
+        dest="head_sizes",
+        type=_integer(1),
+        metavar="N",
+        help=f"for keys and values, in every pairing (default: {' '.join(map(str, check.GPU_HEAD_SIZES))}; "
+        f"on a CPU {' '.join(map(str, check.CPU_HEAD_SIZES))})",
+    )
+    parser.add_argument(
+        "--processes", type=_integer(1), metavar="N", help="cases to run at once (default: as many as fit)"
+    )
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:

@@ -77,7 +77,7 @@ def run(
 
     _report_text(source, corpus, "your text" if text else "the Python standard library")
     _report_plan(model, layers, sizes, corpus)
-    _say("device", f"{_device_name(target)}, {str(loop.compute_dtype(target)).removeprefix('torch.')}")
+    _say("device", f"{device_name(target)}, {str(loop.compute_dtype(target)).removeprefix('torch.')}")
     _say("backend", backends)
     _say("output", f"{out}{', replacing the model saved there' if storage.holds_model(out) else ''}")
 
@@ -155,7 +155,7 @@ def _backends(model: HybridLM, device: torch.device) -> str:
     return ", ".join(f"{backend} for {op}" for op, backend in by_op.items())
 
 
-def _device_name(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     return f"cpu (threads: {torch.get_num_threads()})" if device.type == "cpu" else str(device)

@@ -1,0 +1,114 @@
+"""`seqmix check`: what it covers, and that a fault fails it."""
+
+import os
+
+import pytest
+import torch
+
+from seqmix import cli
+from seqmix.check import cases, command
+from seqmix.ops import delta, path
+from seqmix.ops.portable import convolution
+
+QUICK = ["check", "--device", "cpu", "--dtype", "fp32", "--head-size", "8"]
+
+
+@pytest.fixture(autouse=True)
+def short_calls(monkeypatch):
+    monkeypatch.setattr(cases, "_CPU_LENGTH", 140)
+
+
+def table_rows(text):
+    return [line.split() for line in text.splitlines() if line.endswith(("ok", "FAILED"))]
+
+
+def test_the_torch_backend_passes(capsys):
+    assert cli.main(QUICK) == 0
+    captured = capsys.readouterr()
+    assert [(row[0], row[-1]) for row in table_rows(captured.out)] == [
+        (op, "ok") for op in cases.OPS for _ in range(2)
+    ]
+    assert "8/8" in captured.err
+
+
+def test_a_slightly_wrong_gate_gradient_fails_only_the_gated_case(monkeypatch, capsys):
+    def faulty(q, k, v, beta, g, *rest):
+        return right(q, k, v, beta, g if g is None else 1.01 * g - 0.01 * g.detach(), *rest)
+
+    right = delta._IMPLEMENTATIONS["torch"]
+    monkeypatch.setitem(delta._IMPLEMENTATIONS, "torch", faulty)
+    assert cli.main([*QUICK, "--op", "delta_rule"]) == 1
+    captured = capsys.readouterr()
+    assert [row[-2:] for row in table_rows(captured.out)][1] == ["dg", "FAILED"]
+    assert "delta_rule fp32 8 x 8 gate: dg (dense) 1.0e-02 / 1.0e-04" in captured.out
+    assert "1 of 2 cases failed" in captured.err
+
+
+def test_nan_fails(monkeypatch, capsys):
+    right = convolution._convolve
+    monkeypatch.setattr(convolution, "_convolve", lambda x, weight: right(x, weight) * torch.nan)
+    assert cli.main([*QUICK, "--op", "short_convolution"]) == 1
+    assert "out (dense) inf" in capsys.readouterr().out
+
+
+def test_a_case_that_raises_fails_and_the_rest_still_run(monkeypatch, capsys):
+    def broken(*arguments):
+        raise RuntimeError("out of\nresources")
+
+    monkeypatch.setitem(path._IMPLEMENTATIONS, "torch", broken)
+    assert cli.main([*QUICK, "--op", "path_attention", "rms_norm"]) == 1
+    out = capsys.readouterr().out
+    assert [row[-1] for row in table_rows(out)] == ["FAILED", "FAILED", "ok", "ok"]
+    assert "RuntimeError: out of resources" in out
+
+
+class Fatal(cases.Case):
+    def run(self, device, backend):
+        os._exit(3)
+
+
+def test_a_process_that_dies_fails_its_own_case(monkeypatch, capsys):
+    chosen = [kind("rms_norm", "fp32", 8, 8, False) for kind in (Fatal, cases.Case)]
+    monkeypatch.setattr(command, "select", lambda *choices: chosen)
+    assert cli.main([*QUICK, "--processes", "2"]) == 1
+    out = capsys.readouterr().out
+    assert [row[-1] for row in table_rows(out)] == ["FAILED", "ok"]
+    assert "its process died" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--device", "gpu"], "no device 'gpu'"),
+        (["--op", "path_attention", "--head-size", "256"], "128 for path_attention"),
+        (["--device", "cpu", "--dtype", "tf32"], "tf32 needs"),
+    ],
+)
+def test_an_impossible_choice_is_explained(arguments, message, capsys):
+    assert cli.main(["check", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_defaults_reach_every_format_and_the_split():
+    settings = pytest.importorskip("seqmix.ops.kernels.settings")
+    from seqmix.ops.kernels.delta.split import part_count
+
+    chosen = cases.select(cases.OPS, list(cases.DTYPES), command.GPU_HEAD_SIZES)
+    for op, limit in command.HEAD_LIMITS.items():
+        padded = {settings.formats_for(torch.float16, size, size).key_size for size in range(1, limit + 1)}
+        assert {(case.key_size, case.value_size) for case in chosen if case.op == op} == {
+            (key, value) for key in padded for value in padded
+        }
+    card, formats = settings.card_of(torch.device("cpu")), settings.formats_for(torch.float16, 128, 256)
+    dense = [layout for layout in cases.LAYOUTS["delta_rule"] if not layout.packed]
+    splits = [part_count(card, formats, x.batch * x.length, x.batch, cases.HEADS) > 1 for x in dense]
+    assert splits == [layout.name.startswith("long") for layout in dense]
+
+
+@pytest.mark.gpu
+def test_the_kernels_pass(capsys):
+    assert (
+        cli.main(["check", "--op", "short_convolution", "rms_norm", "--dtype", "bf16", "--head-size", "128"])
+        == 0
+    )
+    assert "the triton backend" in capsys.readouterr().out
