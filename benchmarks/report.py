@@ -1,4 +1,4 @@
-"""Turn a result file of `benchmarks.kernels` into Markdown tables and a plot for the docs."""
+"""Turn a result file of the kernel or layer benchmark into Markdown tables and a plot for the docs."""
 
 import argparse
 import re
@@ -30,10 +30,11 @@ def markdown(run: Record, rows: Sequence[Record]) -> str:
 
 def setting(run: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    rates = " TFLOP/s counts only the products of plain attention over the visible keys."
     return (
         f"Measured on one {run['card']} on {run['date'][:10]} with {versions}. "
-        "Times are medians, in bf16. Memory is the peak above the inputs. "
-        "TFLOP/s counts only the products of plain attention over the visible keys.\n"
+        "Times are medians, in bf16. Memory is the peak above the inputs."
+        f"{rates if any(row['attention_flops'] for row in run['rows']) else ''}\n"
     )
 
 
@@ -81,9 +82,9 @@ def write(run: Record, folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     pages = {"setting": setting(run)}
     pages |= {title: markdown(run, rows) for title, rows in table.by_table(run).items()}
-    paths = []
+    paths, suite = [], run.get("suite", "kernels")
     for title, text in pages.items():
-        paths.append(folder / f"kernels-{re.sub(r'[^a-z]+', '-', title.lower())}.md")
+        paths.append(folder / f"{suite}-{re.sub(r'[^a-z]+', '-', title.lower())}.md")
         paths[-1].write_text(text)
     picture = folder / "kernels-path.png"
     return [*paths, picture] if plot(run, picture) else paths
@@ -97,7 +98,7 @@ def _markdown_table(lines: list[list[str]]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("results", nargs="?", type=Path, help="default: the newest in benchmarks/results")
+    parser.add_argument("results", nargs="?", type=Path, help="default: the newest of the kernels")
     parser.add_argument("--out", type=Path, default=FOLDER, help="default: docs/generated")
     args = parser.parse_args(argv)
     source = args.results or results.newest("kernels")

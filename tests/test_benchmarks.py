@@ -15,11 +15,13 @@ from benchmarks.harness import results
 from benchmarks.harness.warmup import Claims
 from benchmarks.harness.worker import JobFailed, Worker
 from benchmarks.kernels import run, table
-from benchmarks.kernels.__main__ import main
 from benchmarks.kernels.check import Check
+from benchmarks.kernels.command import main
 from benchmarks.kernels.problem import Problem
 from benchmarks.kernels.rows import ROWS, select
 from benchmarks.kernels.sides import SIDES, Sdpa, Seqmix
+from benchmarks.layers.suite import LAYERS, LayerProblem
+from seqmix.layers.convolution import ShortConvolution
 
 CPU = torch.device("cpu")
 SETTINGS = run.Settings(device="cpu")
@@ -128,6 +130,50 @@ def test_fla_is_called_by_its_own_argument_names(pattern, function, monkeypatch)
     problem.passes(SIDES["fla"])["forward"]()
     # A misspelt name would vanish into its **kwargs.
     assert set(problem.inputs) <= set(received) <= set(parameters)
+
+
+each_layer = pytest.mark.parametrize(
+    "row", [replace(row, batch=2, length=70, head_dim=16, heads=2, key_heads=2) for row in LAYERS.rows]
+)
+
+
+@each_layer
+def test_a_right_layer_is_timed_and_a_wrong_one_is_not(row, monkeypatch):
+    result = run.measure(row, "seqmix-torch", SETTINGS, LAYERS)
+    assert result["status"] == "ok" and result["forward_backward"]["ms"] > 0
+    assert {"out", "dx", "do_proj.weight"} < set(result["errors"])
+
+    def forgetful(self, x, context, *rest, **options):
+        return convolve(self, x.detach() + 0 * x, context, *rest, **options)
+
+    convolve = ShortConvolution.forward
+    monkeypatch.setattr(ShortConvolution, "forward", forgetful)
+    result = run.measure(row, "seqmix-torch", SETTINGS, LAYERS)
+    assert result["status"] == "wrong" and "out" not in result["over_limit"]
+
+
+@each_layer
+@pytest.mark.filterwarnings("ignore")
+def test_the_peers_layer_holds_the_same_weights(row, monkeypatch):
+    pytest.importorskip("fla.layers")
+    monkeypatch.setenv("FLA_FLASH_QLA", "1")
+    problem = LayerProblem.draw(row, CPU)
+    ours, theirs = (dict(problem.layer_of(SIDES[side]).named_parameters()) for side in ("seqmix", "fla"))
+    torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
+
+
+def test_the_layer_command_profiles_and_reports(tmp_path, capsys):
+    small = replace(LAYERS, rows=tuple(replace(row, heads=1, key_heads=1) for row in LAYERS.rows))
+    path = tmp_path / "run.json"
+    arguments = ["gdn*", "--max-tokens", "64", "--device", "cpu", "--sides", "seqmix-torch", "--profile"]
+    assert main([*arguments, "--out", str(path)], small) == 0
+    (row,) = results.load(path)["rows"]
+    kernels = row["sides"]["seqmix-torch"]["profile"]
+    assert {kernel["kernel"]: kernel["launches"] for kernel in kernels}["aten::silu"] == 4
+    assert kernels[0]["kernel"][:40] in capsys.readouterr().out
+    pytest.importorskip("matplotlib")
+    report.main([str(path), "--out", str(tmp_path)])
+    assert row["name"] in (tmp_path / "layers-whole-layers.md").read_text()
 
 
 def test_a_worker_outlives_errors_crashes_and_hangs():

@@ -1,4 +1,4 @@
-"""Time and peak memory of one call."""
+"""Time and peak memory of one call, and where its time goes."""
 
 import statistics
 import time
@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypedDict
 
 import torch
+from torch.profiler import ProfilerActivity
 
 MIN_REPEATS = 3
 TIMED_MS = 100
@@ -17,6 +18,13 @@ class Cost(TypedDict):
     """The median time."""
     peak_bytes: int | None
     """The most memory held at once, above what was held before the call. None on a CPU."""
+
+
+class KernelTime(TypedDict):
+    kernel: str
+    launches: float
+    ms: float
+    """Of all its launches in one call."""
 
 
 def cost(call: Callable[[], object], device: torch.device) -> Cost:
@@ -39,6 +47,25 @@ def cost(call: Callable[[], object], device: torch.device) -> Cost:
     # do_bench takes a duration, and would time a slow call only once.
     duration = max(TIMED_MS, (MIN_REPEATS + 0.5) * _wall_ms(call_and_wait))
     return Cost(ms=do_bench(call, rep=duration, return_mode="median"), peak_bytes=peak)
+
+
+def profile(call: Callable[[], object], device: torch.device) -> list[KernelTime]:
+    """The GPU kernels of `call`, slowest first. On a CPU, torch's operators stand in for them."""
+    on_gpu = device.type == "cuda"
+    with torch.profiler.profile(
+        activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]
+    ) as run:
+        for _ in range(MIN_REPEATS):
+            call()
+        if on_gpu:
+            torch.cuda.synchronize()
+    times = []
+    for event in run.key_averages():
+        if event.device_type.name == device.type.upper():
+            microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+            launches, ms = event.count / MIN_REPEATS, microseconds / MIN_REPEATS / 1e3
+            times.append(KernelTime(kernel=event.key, launches=launches, ms=ms))
+    return sorted(times, key=lambda entry: -entry["ms"])
 
 
 def set_autotune_duration(ms: float) -> None:

@@ -6,7 +6,9 @@ which have the weakest and strongest decay. The rest need only be finite.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,6 +35,14 @@ def limit(row: Row, name: str) -> float:
     return MARGIN * budget * math.sqrt(max(1, reach / BUDGET_LENGTH))
 
 
+def verdict(errors: dict[str, float], limit_of: Callable[[str], float]) -> Record:
+    """The error of each result (None if it is not finite), and the names of those over their limit."""
+    return {
+        "errors": {name: error if math.isfinite(error) else None for name, error in errors.items()},
+        "over_limit": [name for name, error in errors.items() if error > limit_of(name)],
+    }
+
+
 class Check:
     """Judges any number of sides on one problem, computing each exact result once."""
 
@@ -42,7 +52,6 @@ class Check:
         self._exact_results: dict[bool, Tensors] = {}
 
     def judge(self, side: Side) -> Record:
-        """The error of each result (None if it is not finite), and the names of those over their limit."""
         problem, row = self._problem, self._problem.row
         exact = self._exact(side.plain_attention)
 
@@ -59,10 +68,7 @@ class Check:
         # Inference may run other kernels than training does.
         with torch.no_grad():
             errors["out"] = max(errors["out"], errors_of(forward(taken))["out"])
-        return {
-            "errors": {name: error if math.isfinite(error) else None for name, error in errors.items()},
-            "over_limit": [name for name, error in errors.items() if error > limit(row, name)],
-        }
+        return verdict(errors, partial(limit, row))
 
     def _exact(self, plain_attention: bool) -> Tensors:
         if plain_attention not in self._exact_results:

@@ -90,11 +90,11 @@ ROWS = (
 )
 
 
-def select(patterns: Sequence[str]) -> list[Row]:
+def select(patterns: Sequence[str], rows: Sequence[Row] = ROWS) -> list[Row]:
     """The rows whose names match the glob patterns, in the patterns' order. No pattern means all."""
     chosen = []
     for pattern in patterns or ["*"]:
-        matches = [row for row in ROWS if fnmatchcase(row.name, pattern)]
+        matches = [row for row in rows if fnmatchcase(row.name, pattern)]
         if not matches:
             raise ValueError(f"no row matches {pattern!r}; --list shows the names")
         chosen += matches

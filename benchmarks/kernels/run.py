@@ -1,10 +1,11 @@
 """Take chosen rows and sides through compiling, checking and timing."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 
@@ -13,11 +14,37 @@ from benchmarks.harness.results import Record
 from benchmarks.harness.worker import JobFailed, Worker
 from benchmarks.kernels.check import Check
 from benchmarks.kernels.problem import Problem
-from benchmarks.kernels.rows import Row
-from benchmarks.kernels.sides import SIDES
+from benchmarks.kernels.rows import ROWS, Row
+from benchmarks.kernels.sides import DEFAULT_SIDES, SIDES, Side
 
-WARM_UP_TOKENS = 4096
-"""Short rows let every compiling process fit on the card. The batch size stays: peers compile for it."""
+
+class Timed(Protocol):
+    def passes(self, side: Side) -> dict[str, Callable[[], object]]: ...
+
+
+class Judge(Protocol):
+    def judge(self, side: Side) -> Record: ...
+
+
+@dataclass(frozen=True)
+class Suite:
+    """One benchmark: its rows and sides, how a row's problem is drawn, and how that problem is checked."""
+
+    name: str
+    subject: str
+    rows: tuple[Row, ...]
+    sides: tuple[str, ...]
+    default_sides: tuple[str, ...]
+    draw: Callable[[Row, torch.device], Timed]
+    check: Callable[[Any], Judge]
+    warm_up_tokens: int = 4096
+    """Short rows let every compiling process fit on the card. The batch size stays: peers compile for it."""
+    warm_up_processes: int = 16
+
+
+KERNELS = Suite(
+    "kernels", "the PaTH and delta rule ops", ROWS, tuple(SIDES), DEFAULT_SIDES, Problem.draw, Check
+)
 
 
 @dataclass(frozen=True)
@@ -25,9 +52,12 @@ class Settings:
     device: str = "cuda"
     tune_ms: float = 12
     timeout: float = 420
+    profile: bool = False
 
 
-def compile_rows(rows: Sequence[Row], sides: Sequence[str], settings: Settings, processes: int) -> int:
+def compile_rows(
+    rows: Sequence[Row], sides: Sequence[str], settings: Settings, processes: int, suite: Suite = KERNELS
+) -> int:
     """Compile in parallel what the rows need, and return the number of Triton kernels reached."""
     jobs = []
     for row in rows:
@@ -35,8 +65,8 @@ def compile_rows(rows: Sequence[Row], sides: Sequence[str], settings: Settings, 
             side = SIDES[name]
             if not side.unsupported(row):
                 # A side without Triton kernels runs in one process only, and may plan by the length.
-                shape = row.shortened(WARM_UP_TOKENS) if side.uses_triton else row
-                call = partial(_reach_kernels, shape, name, settings.device)
+                shape = row.shortened(suite.warm_up_tokens) if side.uses_triton else row
+                call = partial(_reach_kernels, shape, name, settings.device, suite)
                 jobs.append(
                     warmup.Job(f"{name} on {row.name}", call, side.uses_triton, side.uses_tilelang(row))
                 )
@@ -44,17 +74,22 @@ def compile_rows(rows: Sequence[Row], sides: Sequence[str], settings: Settings, 
 
 
 def time_rows(
-    rows: Sequence[Row], sides: Sequence[str], settings: Settings, header: Record, path: Path
+    rows: Sequence[Row],
+    sides: Sequence[str],
+    settings: Settings,
+    header: Record,
+    path: Path,
+    suite: Suite = KERNELS,
 ) -> Record:
     """Measure every side on every row, saving the run to `path` after each row."""
-    run = header | {"settings": asdict(settings), "sides": list(sides), "rows": []}
+    run = header | {"suite": suite.name, "settings": asdict(settings), "sides": list(sides), "rows": []}
     with Worker(settings.timeout) as worker:
         for row in rows:
             record = asdict(row) | {"attention_flops": row.attention_flops(), "sides": {}}
             progress = []
             for side in sides:
                 start = time.monotonic()
-                result = record["sides"][side] = _measure_in(worker, row, side, settings)
+                result = record["sides"][side] = _measure_in(worker, row, side, settings, suite)
                 if result["status"] != "unsupported":
                     progress.append(f"{side} {_outcome(result)} [{time.monotonic() - start:.0f} s]")
             run["rows"].append(record)
@@ -69,38 +104,42 @@ def succeeded(run: Record) -> bool:
     return all(result["status"] == "ok" for result in ours)
 
 
-def measure(row: Row, name: str, settings: Settings) -> Record:
+def measure(row: Row, name: str, settings: Settings, suite: Suite = KERNELS) -> Record:
     """Check one side on one row, then time it unless it is ours and wrong."""
     side, device = SIDES[name], torch.device(settings.device)
     if device.type == "cuda":
         timing.set_autotune_duration(settings.tune_ms)
         torch.cuda.empty_cache()
-    problem, check = _prepare(row, device)
+    problem, check = _prepare(suite, row, device)
     result = check.judge(side)
     if side.ours and result["over_limit"]:
         return {"status": "wrong", **result}
-    costs = {phase: timing.cost(call, device) for phase, call in problem.passes(side).items()}
+    passes = problem.passes(side)
+    costs = {phase: timing.cost(call, device) for phase, call in passes.items()}
+    if settings.profile and side.ours:
+        result["profile"] = timing.profile(passes["forward_backward"], device)
     return {"status": "ok", **costs, **result}
 
 
-def _measure_in(worker: Worker, row: Row, side: str, settings: Settings) -> Record:
+def _measure_in(worker: Worker, row: Row, side: str, settings: Settings, suite: Suite) -> Record:
     if reason := SIDES[side].unsupported(row):
         return {"status": "unsupported", "reason": reason}
     try:
-        return worker.run(partial(measure, row, side, settings))
+        return worker.run(partial(measure, row, side, settings, suite))
     except JobFailed as error:
         return {"status": "failed", "reason": str(error)}
 
 
 @lru_cache(maxsize=1)
-def _prepare(row: Row, device: torch.device) -> tuple[Problem, Check]:
+def _prepare(suite: Suite, row: Row, device: torch.device) -> tuple[Timed, Judge]:
     """All sides of a row share its inputs and its exact result."""
-    problem = Problem.draw(row, device)
-    return problem, Check(problem)
+    problem = suite.draw(row, device)
+    return problem, suite.check(problem)
 
 
-def _reach_kernels(row: Row, side: str, device: str) -> None:
-    for call in Problem.draw(row, torch.device(device)).passes(SIDES[side]).values():
+def _reach_kernels(row: Row, side: str, device: str, suite: Suite) -> None:
+    torch.cuda.empty_cache()
+    for call in suite.draw(row, torch.device(device)).passes(SIDES[side]).values():
         call()
 
 

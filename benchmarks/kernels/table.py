@@ -1,5 +1,6 @@
 """The figures of a run as cells of text, for the terminal and for the docs."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,8 @@ OURS = "seqmix"
 PASSES = {"forward": "Forward", "forward_backward": "Forward and backward"}
 FLOPS_PER_FORWARD_FLOP = {"forward": 1.0, "forward_backward": 3.5}
 """The convention for attention: the backward's five products count 2.5 times the forward's two."""
+LISTED_SHARE = 0.005
+"""A kernel with a smaller share of a profile gets no line of its own."""
 
 Figure = Callable[[Record], float | None]
 
@@ -108,9 +111,33 @@ def problems(rows: Sequence[Record]) -> list[str]:
     return lines
 
 
+def profiles(rows: Sequence[Record]) -> list[str]:
+    """The kernels of each profiled side. The result file also names those that are summed up here."""
+    lines = []
+    for row in rows:
+        for side, result in row["sides"].items():
+            if (kernels := result.get("profile")) is None:
+                continue
+            total = sum(kernel["ms"] for kernel in kernels)
+            listed = [kernel for kernel in kernels if kernel["ms"] >= LISTED_SHARE * total]
+            if rest := kernels[len(listed) :]:
+                sums = {key: sum(kernel[key] for kernel in rest) for key in ("ms", "launches")}
+                listed.append({"kernel": f"{len(rest)} others", **sums})
+            lines += ["", f"{row['name']}, {side}: {total:.3f} ms in kernels, forward and backward"]
+            lines += [
+                f"{kernel['ms']:8.3f} ms {kernel['launches']:4.0f} x {_short_name(kernel['kernel'])}"
+                for kernel in listed
+            ]
+    return lines
+
+
+def _short_name(kernel: str) -> str:
+    return re.sub(r"void |at::native::|\(anonymous namespace\)::", "", kernel)[:72]
+
+
 def summary(run: Record) -> str:
     """The run as aligned plain text, with the two passes side by side."""
-    lines = []
+    lines = profiles(run["rows"])
     for title, rows in by_table(run).items():
         forward, both = (cells(rows, time_columns(run["sides"], phase)) for phase in PASSES)
         memory = cells(rows, [memory_column(side, "forward_backward") for side in run["sides"]])

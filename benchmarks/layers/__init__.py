@@ -1,0 +1,1 @@
+"""The benchmark of whole layers: projections, convolutions, the op, norms and gates."""
