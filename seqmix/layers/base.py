@@ -2,36 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from seqmix.layers.cache import Cache, run_cached
+from seqmix.layers.context import CachedContext, MixContext
 from seqmix.layers.options import check_option_names, positive_int, signature_options
-from seqmix.layers.padding import Packing, clear_padding, real_tokens
+from seqmix.layers.padding import Packing, clear_padding, real_first, real_tokens
 from seqmix.ops.backends import check_backend
 from seqmix.ops.checks import Shapes
-
-
-@dataclass(frozen=True, kw_only=True)
-class MixContext:
-    """What a layer's steps may know about the call. Later versions may add attributes.
-
-    Attributes:
-        cu_seqlens: The int32 boundaries of the documents in the one packed row, or None when each row is
-            a whole document. A masked batch arrives packed too. Tokens after the last boundary are
-            padding: their input is 0 and their output is discarded.
-    """
-
-    cu_seqlens: Tensor | None = None
+from seqmix.ops.decode import Feed
 
 
 class SequenceMixer(nn.Module, ABC):
     """A causal layer from `[batch, time, hidden_size]` to the same shape.
 
-    This class checks the input and deals with padding. A subclass supplies `project_in`, `mix` and
-    `project_out`, and only `mix` may look along time.
+    This class checks the input and deals with padding and caches. A subclass supplies `project_in`, `mix`
+    and `project_out`, and only `mix` may look along time.
 
     Args:
         hidden_size: Channels of the input and the output.
@@ -86,7 +75,7 @@ class SequenceMixer(nn.Module, ABC):
         *,
         cu_seqlens: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        cache: None = None,
+        cache: Cache | None = None,
     ) -> Tensor:
         """Mix `x` along time. Padding may hold anything; its output and its gradient are 0.
 
@@ -96,21 +85,32 @@ class SequenceMixer(nn.Module, ABC):
                 `[documents + 1]`, sorted and starting at 0. Tokens after the last are padding.
             attention_mask: `[batch, time]`, 1 for a real token and 0 for padding, which may sit anywhere.
                 It cannot be combined with `cu_seqlens`.
-            cache: Must be None: there is no incremental decoding yet.
+            cache: From `new_cache`. The real tokens of `x` then continue its rows, and are added to it. It
+                cannot be combined with `cu_seqlens`, and the result cannot be backpropagated through.
         """
-        if cache is not None:
-            raise NotImplementedError(
-                f"cache must be None, as seqmix has no incremental decoding yet; got {type(cache).__name__}"
-            )
         shapes = self._check_input(x)
         real = real_tokens(shapes, cu_seqlens, attention_mask)
         x = clear_padding(x, real)
-        if real is not None and cu_seqlens is None and x.numel():
+        if cache is not None:
+            y = run_cached(self, cache, x, real, cu_seqlens, lambda feed: self._continue(x, real, feed))
+        elif real is not None and cu_seqlens is None and x.numel():
             packing = Packing.of(real)
-            y = packing.unpack(self._run_steps(packing.pack(x), packing.cu_seqlens))
+            y = packing.unpack(self._run_steps(packing.pack(x), MixContext(cu_seqlens=packing.cu_seqlens)))
         else:
-            y = self._run_steps(x, None if cu_seqlens is None else cu_seqlens.to(torch.int32))
+            boundaries = None if cu_seqlens is None else cu_seqlens.to(torch.int32)
+            y = self._run_steps(x, MixContext(cu_seqlens=boundaries))
         return clear_padding(y, real)
+
+    def new_cache(self, batch_size: int, max_length: int | None = None, max_rollback: int = 0) -> Cache:
+        """Return an empty cache for this layer. Its first call allocates it, and fixes its dtype.
+
+        Args:
+            batch_size: Number of rows.
+            max_length: The most tokens that a row will be fed, padding included. With it addresses stay
+                fixed, as a CUDA graph needs. Without it the cache grows by doubling.
+            max_rollback: How many tokens `Cache.rollback` can undo.
+        """
+        return Cache(self, batch_size, max_length, max_rollback)
 
     def reset_parameters(self) -> None:
         """Initialise every submodule. A subclass with parameters of its own extends this."""
@@ -119,9 +119,20 @@ class SequenceMixer(nn.Module, ABC):
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, head_dim={self.head_dim}, backend={self.backend!r}"
 
-    def _run_steps(self, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-        context = MixContext(cu_seqlens=cu_seqlens)
+    def _run_steps(self, x: Tensor, context: MixContext) -> Tensor:
         return self.project_out(self.mix(self.project_in(x, context), context), x, context)
+
+    def _continue(self, x: Tensor, real: Tensor | None, feed: Feed) -> Tensor:
+        if feed.tokens == 0:
+            return self._run_steps(x, MixContext())
+        context = CachedContext(feed, type(self).__name__)
+        if real is None or feed.tokens == 1:
+            y = self._run_steps(x, context)
+        else:
+            order, place = real_first(real)
+            y = self._run_steps(x.take_along_dim(order, 1), context).take_along_dim(place, 1)
+        context.check_used()
+        return y
 
     def _check_input(self, x: Tensor) -> Shapes:
         shapes = Shapes()

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from seqmix.layers.base import MixContext
+from seqmix.layers.context import MixContext
 from seqmix.layers.options import positive_int
-from seqmix.ops.convolution import short_convolution
 
 
 class ShortConvolution(nn.Module):
@@ -24,9 +23,7 @@ class ShortConvolution(nn.Module):
         nn.init.uniform_(self.weight, -bound, bound)
 
     def forward(self, x: Tensor, context: MixContext, backend: str, *, unit_length: bool = False) -> Tensor:
-        return short_convolution(
-            x, self.weight, cu_seqlens=context.cu_seqlens, unit_length=unit_length, backend=backend
-        )
+        return context._convolve(x, self.weight, unit_length, backend)
 
     def extra_repr(self) -> str:
         return f"channels={len(self.weight)}, conv_size={self.weight.shape[-1]}"

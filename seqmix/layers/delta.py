@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqmix import ops
-from seqmix.layers.base import MixContext, SequenceMixer
+from seqmix.layers.base import SequenceMixer
+from seqmix.layers.context import MixContext
 from seqmix.layers.convolution import ShortConvolution
 from seqmix.layers.options import positive_float, positive_int
 from seqmix.layers.precision import RMSNorm, narrow, widen
@@ -79,17 +79,15 @@ class DeltaNet(SequenceMixer):
         }
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
-        mixed, _ = ops.delta_rule(
+        return context.delta_rule(
             self.q_conv1d(heads["q"], context, self.backend),
             self.k_conv1d(heads["k"], context, self.backend),
             self.v_conv1d(heads["v"], context, self.backend),
             beta=heads["beta"],
             g=heads.get("g"),
             normalize_qk=True,
-            cu_seqlens=context.cu_seqlens,
             backend=self.backend,
         )
-        return mixed
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
         return self.o_proj(self.o_norm(mixed, self._output_gate(x), self.backend).flatten(-2))

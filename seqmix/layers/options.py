@@ -50,6 +50,14 @@ def positive_int(name: str, value: object, default: int | None = None) -> int:
     return value
 
 
+def whole_number(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, 0 or more, got {value!r}")
+    if value < 0:
+        raise ValueError(f"{name} must be an integer, 0 or more, got {value}")
+    return value
+
+
 def positive_float(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a positive number, got {value!r}")

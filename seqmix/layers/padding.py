@@ -66,6 +66,12 @@ class Packing:
         return y.squeeze(0).index_select(0, self.place.flatten()).unflatten(0, self.place.shape)
 
 
+def real_first(real: Tensor) -> tuple[Tensor, Tensor]:
+    """The order that puts each row's real tokens before its padding, and its inverse: `[B, T, 1]` each."""
+    order = (~real).to(torch.uint8).argsort(dim=1, stable=True)
+    return order[..., None], order.argsort(dim=1)[..., None]
+
+
 def _check_binary(mask: Tensor) -> None:
     """Refuse additive masks and document ids, which would otherwise be misread in silence."""
     if mask.dtype == torch.bool:

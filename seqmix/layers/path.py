@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqmix import ops
-from seqmix.layers.base import MixContext, SequenceMixer
+from seqmix.layers.base import SequenceMixer
+from seqmix.layers.context import MixContext
 from seqmix.layers.convolution import ShortConvolution
 from seqmix.layers.options import positive_float, positive_int
 from seqmix.layers.precision import RMSNorm, narrow, widen
@@ -89,7 +89,7 @@ class PaTHAttention(SequenceMixer):
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         w = self.w_conv1d(heads["w"], context, self.backend, unit_length=True)
-        return ops.path_attention(
+        return context.path_attention(
             heads["q"],
             heads["k"],
             heads["v"],
@@ -97,7 +97,6 @@ class PaTHAttention(SequenceMixer):
             heads["beta"],
             g=heads.get("g"),
             window=self.window,
-            cu_seqlens=context.cu_seqlens,
             backend=self.backend,
         )
 

@@ -59,31 +59,47 @@ def path_attention(
     prune: bool,
 ) -> Tensor:
     """Exact whatever ``prune`` says. A packed row costs as much as one document of its length."""
+    if cu_seqlens is None:
+        return attend_causally(q, k, v, w, beta, g, scale, window).out.to(v.dtype)
+
+    length, dtype = q.shape[1], working_dtype(q.dtype)
+    position = torch.arange(length, device=q.device)[:, None]
+    first = first_visible(length, None, cu_seqlens, q.device)[:, None]
+    real = (first <= position)[..., None]
+    q, k, v, w = (torch.where(real, x, 0) for x in (q, k, v, w))
+    beta = torch.where(real[..., 0], beta, 0)
+    # A gate that forgets everything parts each document, and each padding token, from all before it.
+    g = torch.where(
+        first < position, torch.zeros_like(beta, dtype=dtype) if g is None else g.to(dtype), NEVER
+    )
+    return torch.where(real, attend_causally(q, k, v, w, beta, g, scale, window).out.to(v.dtype), 0)
+
+
+def attend_causally(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    beta: Tensor,
+    g: Tensor | None,
+    scale: float,
+    window: int | None,
+) -> Attended:
+    """Each row as one document. The results are ``[B, T, HQ, ...]``, in the working precision."""
     length, key_heads, dtype = q.shape[1], k.shape[2], working_dtype(q.dtype)
-    beta, g = beta[..., None], None if g is None else g[..., None]
     if window is not None and window >= length:
         window = None
-
-    if cu_seqlens is not None:
-        position = torch.arange(length, device=q.device)[:, None, None]
-        first = first_visible(length, None, cu_seqlens, q.device)[:, None, None]
-        real = first <= position
-        q, k, v, w, beta = (torch.where(real, x, 0) for x in (q, k, v, w, beta))
-        # A gate that forgets everything parts each document, and each padding token, from all before it.
-        g = torch.where(
-            first < position, torch.zeros_like(beta, dtype=dtype) if g is None else g.to(dtype), NEVER
-        )
 
     def chunked(x: Tensor) -> Tensor:
         return to_chunks(x, min(CHUNK, max(length, 1)), dtype).unflatten(2, (key_heads, -1))
 
     with no_autocast(q.device):
-        gates = None if g is None else chunked(g)
+        gates = None if g is None else chunked(g[..., None])
         chunks = chunk_spans(
-            scale * chunked(q), chunked(k), chunked(v), chunked(w), chunked(beta), gates, window
+            scale * chunked(q), chunked(k), chunked(v), chunked(w), chunked(beta[..., None]), gates, window
         )
-        out = from_chunks(join_all(chunks, window).out.flatten(2, 3), length, v.dtype)
-    return out if cu_seqlens is None else torch.where(real, out, 0)
+        whole = join_all(chunks, window)
+    return Attended(*(from_chunks(x.flatten(2, 3), length, dtype) for x in (whole.out, whole.lse)))
 
 
 def chunk_spans(

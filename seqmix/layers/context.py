@@ -1,0 +1,130 @@
+"""What a layer's steps are given: the ops that look along time, bound to the call's packing or cache."""
+
+from torch import Tensor
+
+from seqmix import ops
+from seqmix.ops import decode
+from seqmix.ops.convolution import short_convolution
+
+
+class MixContext:
+    """The call that a layer's steps are serving. Later versions may add attributes.
+
+    A `mix` that looks along time only through these methods gets packing, padding and caching from them. It
+    must call the same ones, in the same order, every time.
+    """
+
+    def __init__(self, *, cu_seqlens: Tensor | None = None) -> None:
+        self._cu_seqlens = cu_seqlens
+
+    @property
+    def cu_seqlens(self) -> Tensor | None:
+        """The int32 boundaries of the documents in the one packed row, or None when each row is a document.
+
+        A masked batch arrives packed too. Tokens after the last boundary are padding: their input is 0 and
+        their output is discarded. This is for a layer that mixes by itself, and so cannot take a cache: in a
+        cached call, reading it raises `NotImplementedError`.
+        """
+        return self._cu_seqlens
+
+    def path_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        w: Tensor,
+        beta: Tensor,
+        *,
+        g: Tensor | None = None,
+        scale: float | None = None,
+        window: int | None = None,
+        backend: str = "auto",
+    ) -> Tensor:
+        """Return `ops.path_attention` over each sequence."""
+        return ops.path_attention(
+            q, k, v, w, beta, g=g, scale=scale, window=window, cu_seqlens=self.cu_seqlens, backend=backend
+        )
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        beta: Tensor,
+        g: Tensor | None = None,
+        scale: float | None = None,
+        normalize_qk: bool = False,
+        backend: str = "auto",
+    ) -> Tensor:
+        """Return the output of `ops.delta_rule` over each sequence."""
+        return ops.delta_rule(
+            q,
+            k,
+            v,
+            beta=beta,
+            g=g,
+            scale=scale,
+            normalize_qk=normalize_qk,
+            cu_seqlens=self.cu_seqlens,
+            backend=backend,
+        )[0]
+
+    def _convolve(self, x: Tensor, weight: Tensor, unit_length: bool, backend: str) -> Tensor:
+        return short_convolution(
+            x, weight, cu_seqlens=self.cu_seqlens, unit_length=unit_length, backend=backend
+        )
+
+
+class CachedContext(MixContext):
+    """The same ops, continuing the sequences in a cache. Each row's real tokens come before its padding."""
+
+    def __init__(self, feed: decode.Feed, layer_name: str) -> None:
+        self._feed, self._layer_name, self._recalled = feed, layer_name, feed.recalled
+
+    @property
+    def cu_seqlens(self) -> Tensor | None:
+        raise self._refusal()
+
+    def path_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        w: Tensor,
+        beta: Tensor,
+        *,
+        g: Tensor | None = None,
+        scale: float | None = None,
+        window: int | None = None,
+        backend: str = "auto",
+    ) -> Tensor:
+        return decode.path_attention(self._feed, q, k, v, w, beta, g, scale, window, backend)
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        beta: Tensor,
+        g: Tensor | None = None,
+        scale: float | None = None,
+        normalize_qk: bool = False,
+        backend: str = "auto",
+    ) -> Tensor:
+        return decode.delta_rule(self._feed, q, k, v, beta, g, scale, normalize_qk, backend)
+
+    def _convolve(self, x: Tensor, weight: Tensor, unit_length: bool, backend: str) -> Tensor:
+        return decode.short_convolution(self._feed, x, weight, unit_length, backend)
+
+    def check_used(self) -> None:
+        """A layer that has left nothing in the cache would start afresh at every call."""
+        if self._feed.recalled == self._recalled:
+            raise self._refusal()
+
+    def _refusal(self) -> NotImplementedError:
+        return NotImplementedError(
+            f"{self._layer_name} cannot take a cache: its mix must look along time only through the "
+            "context's path_attention and delta_rule"
+        )

@@ -1,0 +1,92 @@
+"""One cached call: where each row stands before and after it, and the memories of the ops that it runs.
+
+A row's place is two counts of real tokens, kept on the device:
+
+    length  <-  length + the call's real tokens
+    settled <-  max(settled, length - max_rollback)
+
+Nothing that cannot be undone is done to a token until it has settled, and no op looks beyond ``length``. So a
+rollback only lowers ``length``, and a reset only clears both counts.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from seqmix.ops.checks import Shapes
+
+# The most tokens a row that the decode kernels take in one call.
+STEP_TOKENS = 16
+
+# A named tuple of tensors, or None in their place, whose first axis is the batch.
+Memory = TypeVar("Memory", bound=tuple[Any, ...])
+
+
+class Progress(NamedTuple):
+    """``length`` and ``settled``, int32 ``[B, 2]``."""
+
+    before: Tensor
+    after: Tensor
+
+
+class Feed:
+    """Each row's real tokens come first in the call's tensors, and padding after them.
+
+    Args:
+        marks: ``length`` and ``settled`` before the call.
+        counts: Each row's real tokens, int32 ``[B]``. None stands for all ``tokens``.
+        reach: No row is longer than this after the call, or after a replay of it.
+        memories: The cache's, one for each op in the order in which they run. Empty on its first call.
+    """
+
+    def __init__(
+        self,
+        marks: Tensor,
+        tokens: int,
+        counts: Tensor | None,
+        max_rollback: int,
+        reach: int,
+        memories: list[Any],
+    ) -> None:
+        if counts is None and max_rollback == 0:
+            after = marks + tokens
+        else:
+            length = marks[:, 0] + (tokens if counts is None else counts)
+            after = torch.stack([length, torch.maximum(marks[:, 1], length - max_rollback)], dim=1)
+        self.progress = Progress(marks, after)
+        self.tokens, self.max_rollback, self.reach = tokens, max_rollback, reach
+        self.is_first = not memories
+        self.recalled = 0
+        self._memories = memories
+
+    def recall(self, create: Callable[[], Memory], grow: Callable[[Memory], Memory] | None = None) -> Memory:
+        """The memory of the next op: made by ``create`` on the first call, and passed through ``grow``."""
+        # Tensors made in inference mode could never be updated outside it.
+        with torch.inference_mode(False):
+            if self.is_first:
+                self._memories.append(create())
+            if grow is not None:
+                self._memories[self.recalled] = grow(self._memories[self.recalled])
+        self.recalled += 1
+        return self._memories[self.recalled - 1]
+
+    def most(self, counts: Tensor, limit: int) -> int:
+        """A bound on per-row counts of earlier tokens. It is ``limit`` where reading them would stall."""
+        if self.is_first:
+            return 0
+        return min(int(counts.max()), limit) if is_readable(counts) else limit
+
+    def checked_shapes(self, **layouts: tuple[Tensor | None, str]) -> Shapes:
+        """Check an op's tensors, which must cover the rows and tokens of this call."""
+        shapes = Shapes()
+        shapes["B"], shapes["T"] = len(self.progress.before), self.tokens
+        for name, (x, layout) in layouts.items():
+            if x is not None:
+                shapes.check(name, x, layout)
+        return shapes
+
+
+def is_readable(x: Tensor) -> bool:
+    return x.device.type == "cpu"
