@@ -12,7 +12,7 @@ import seqmix
 from seqmix.check import cases
 from seqmix.check import command as check
 from seqmix.ops.backends import BACKENDS
-from seqmix.training import command
+from seqmix.training import command, generate, sampling
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"seqmix {name}: interrupted", file=sys.stderr)
         return 130
+    except BrokenPipeError:  # The reader, such as `head`, has had enough. Python flushes once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0
 
 
@@ -36,6 +39,12 @@ def _parser() -> argparse.ArgumentParser:
     summary = "train a byte-level language model, report its held-out loss and save it"
     _add_train(
         commands.add_parser("train", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
+    )
+    summary = "continue a prompt with a saved byte-level model"
+    _add_generate(
+        commands.add_parser(
+            "generate", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
+        )
     )
     summary = "compare every kernel that this device would use with float64"
     _add_check(
@@ -61,6 +70,31 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--processes", type=_integer(1), metavar="N", help="cases to run at once (default: as many as fit)"
     )
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=generate.run)
+    add = parser.add_argument
+    add("folder", type=_path, metavar="DIR", help="a folder that `seqmix train` or HybridLM.save wrote")
+    add("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    add(
+        "--max-new-tokens",
+        type=_integer(0),
+        default=500,
+        metavar="N",
+        help="bytes to add (default: %(default)s)",
+    )
+    add(
+        "--temperature",
+        type=float,
+        default=sampling.DEFAULT_TEMPERATURE,
+        metavar="T",
+        help="0 takes the likeliest byte (default: %(default)s)",
+    )
+    add("--top-k", type=_integer(1), metavar="N", help="sample from the N likeliest bytes")
+    add("--top-p", type=float, metavar="P", help="sample from the fewest bytes that hold probability P")
+    add("--seed", type=_integer(0), metavar="N", help="to repeat a sample (default: a new one each run)")
+    add("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one, else cpu)")
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqmix.layers.base import reset_children
+from seqmix.layers.cache import Cache, run_cached
 from seqmix.layers.padding import clear_padding, real_tokens
 from seqmix.layers.precision import RMSNorm
 from seqmix.layers.registry import build
-from seqmix.models import storage
+from seqmix.models import generation, storage
 from seqmix.models.config import HybridConfig
 from seqmix.models.pattern import LayerSpec, build_options
 from seqmix.ops.checks import Shapes
@@ -41,7 +42,7 @@ class Block(nn.Module):
         self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
 
     def forward(
-        self, x: Tensor, cu_seqlens: Tensor | None, attention_mask: Tensor | None, cache: None
+        self, x: Tensor, cu_seqlens: Tensor | None, attention_mask: Tensor | None, cache: Cache | None
     ) -> Tensor:
         x = x + self.mixer(
             self.mixer_norm(x), cu_seqlens=cu_seqlens, attention_mask=attention_mask, cache=cache
@@ -72,19 +73,49 @@ class HybridLM(nn.Module):
         *,
         cu_seqlens: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        cache: None = None,
+        cache: Cache | None = None,
     ) -> Tensor:
         """Map `input_ids` `[batch, time]` to next-token logits `[batch, time, vocab_size]`.
 
         The keywords are those of `SequenceMixer.forward`. Padding may hold any id, and its logits are 0.
         """
-        real = real_tokens(self._check_layout(input_ids), cu_seqlens, attention_mask)
-        input_ids = clear_padding(input_ids, real)
-        self._check_range(input_ids)
-        x = self.embed_tokens(input_ids)
-        for block in self.layers:
-            x = block(x, cu_seqlens, attention_mask, cache)
-        return self.lm_head(clear_padding(self.norm(x), real))
+        return self.lm_head(self._hidden_states(input_ids, cu_seqlens, attention_mask, cache))
+
+    def new_cache(self, batch_size: int, max_length: int | None = None, max_rollback: int = 0) -> Cache:
+        """Return one empty cache for all the layers. The arguments are those of `SequenceMixer.new_cache`."""
+        return Cache(self, batch_size, max_length, max_rollback)
+
+    def generate(
+        self,
+        input_ids: Tensor,
+        max_new_tokens: int = 32,
+        *,
+        attention_mask: Tensor | None = None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        eos_token_id: int | None = None,
+        generator: torch.Generator | None = None,
+        cuda_graph: bool = True,
+    ) -> Tensor:
+        """Continue each row of `input_ids` `[batch, time]`, and return it followed by the new tokens.
+
+        Args:
+            input_ids: The prompts, each of at least one real token.
+            max_new_tokens: How many tokens to add, unless every row ends sooner.
+            attention_mask: As for `forward`. Padding stays where it is in the result.
+            temperature: 0 takes the likeliest token. Above 0, logits are divided by it and sampled.
+            top_k: Sample from this many of the likeliest tokens.
+            top_p: Of those, sample from the fewest whose probabilities add up to this.
+            eos_token_id: A row that produces this token has ended, and is filled with it from there on.
+            generator: The source of randomness, on the model's device. The default is torch's own.
+            cuda_graph: On a CUDA device, replay the step as a graph.
+        """
+        sampler = generation.Sampler(temperature, top_k, top_p, generator)
+        new = generation.stream(
+            self, input_ids, attention_mask, max_new_tokens, sampler, eos_token_id, cuda_graph
+        )
+        return torch.cat([input_ids, *(token.to(input_ids.dtype) for token in new)], dim=1)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write config.json and model.safetensors into `folder`.
@@ -108,6 +139,25 @@ class HybridLM(nn.Module):
             tensor.data = tensor.data.to(saved[name].dtype)
         model.load_state_dict(saved)
         return model.to(device)
+
+    def _hidden_states(
+        self, input_ids: Tensor, cu_seqlens: Tensor | None, attention_mask: Tensor | None, cache: Cache | None
+    ) -> Tensor:
+        """All of `forward` but the output layer."""
+        real = real_tokens(self._check_layout(input_ids), cu_seqlens, attention_mask)
+        input_ids = clear_padding(input_ids, real)
+        self._check_range(input_ids)
+        embedded = self.embed_tokens(input_ids)
+
+        def run_blocks() -> Tensor:
+            x = embedded
+            for block in self.layers:
+                x = block(x, cu_seqlens, None if attention_mask is None else real, cache)
+            return clear_padding(self.norm(x), real)
+
+        if cache is None:
+            return run_blocks()
+        return run_cached(self, cache, embedded, real, cu_seqlens, lambda feed: run_blocks())
 
     def _check_layout(self, input_ids: Tensor) -> Shapes:
         shapes = Shapes()

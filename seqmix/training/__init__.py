@@ -1,1 +1,1 @@
-"""What `seqmix train` is made of: reading text, splitting it, and the loop."""
+"""What `seqmix train` and `seqmix generate` are made of: reading text, the loop, and sampling."""

@@ -1,4 +1,4 @@
-"""`seqmix train`: check all that can fail, train a byte-level model, report and save."""
+"""`seqmix train`: check all that can fail, train a byte-level model, report, save and show a sample."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,13 +11,16 @@ import torch
 
 from seqmix.layers import SequenceMixer
 from seqmix.models import HybridConfig, HybridLM, storage
+from seqmix.models.generation import Sampler
 from seqmix.models.pattern import parse_pattern
 from seqmix.ops.backends import resolve_backend
-from seqmix.training import loop
+from seqmix.training import loop, sampling
 from seqmix.training.corpus import VOCAB_SIZE, Corpus
 from seqmix.training.text import Text, read_standard_library, read_text
 
 DEFAULT_LAYERS = "gated_deltanet,path,deltanet,path_fox"
+
+_PROMPT_BYTES, _SAMPLE_BYTES = 16, 200
 
 
 @dataclass(frozen=True)
@@ -52,14 +55,14 @@ def run(
     **given: Any,
 ) -> None:
     """Run the command. `given` holds fields of `Sizes`, with None for the device's default."""
-    with _blaming("--device"):
+    with blaming("--device"):
         target = pick_device(device)
-    with _blaming("--layers"):
+    with blaming("--layers"):
         types = [spec["type"] for spec in parse_pattern(layers)]
     sizes = choose_sizes(target, len(types), given)
-    with _blaming("--out"):
+    with blaming("--out"):
         storage.check_destination(out)
-    with _blaming("--text"):
+    with blaming("--text"):
         source = read_text(text) if text else read_standard_library()
         corpus = Corpus.split(source.data, sizes.seq_len)
     config = HybridConfig(
@@ -72,8 +75,8 @@ def run(
     )
     torch.manual_seed(seed)
     model = HybridLM(config)
-    with _blaming("--backend"):
-        backends = _backends(model, target)
+    with blaming("--backend"):
+        backends = describe_backends(model, target)
 
     _report_text(source, corpus, "your text" if text else "the Python standard library")
     _report_plan(model, layers, sizes, corpus)
@@ -93,9 +96,14 @@ def run(
         raise CommandError(f"{target} ran out of memory; lower --batch-size or --seq-len") from error
     _say("held-out loss", f"{loss:.4f} nats a byte, {loss / math.log(2):.4f} bits a byte")
     _say("speed", f"{speed:,.0f} tokens a second")
-    with _blaming("--out"):
+    with blaming("--out"):
         model.save(out)
     _say("saved", str(out))
+
+    prompt = bytes(corpus.held_out[0, :_PROMPT_BYTES].tolist())
+    _say("sample", f"{len(prompt)} held-out bytes, and {_SAMPLE_BYTES} from the model")
+    sampler = Sampler(sampling.DEFAULT_TEMPERATURE, generator=torch.Generator(target).manual_seed(seed))
+    sampling.print_continuation(model, prompt, _SAMPLE_BYTES, sampler)
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -136,14 +144,15 @@ def choose_sizes(device: torch.device, pattern_length: int, given: dict[str, Any
 
 
 @contextmanager
-def _blaming(flag: str) -> Iterator[None]:
+def blaming(flag: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError) as error:
         raise CommandError(f"{flag}: {error}") from error
 
 
-def _backends(model: HybridLM, device: torch.device) -> str:
+def describe_backends(model: HybridLM, device: torch.device) -> str:
+    """Name the backend of each op, or raise `ValueError` if a layer insists on one that cannot run."""
     dtype = loop.compute_dtype(device)
     by_op = {
         layer._op: resolve_backend(layer.backend, layer._op, device, dtype, layer.head_dim)

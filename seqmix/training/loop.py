@@ -22,6 +22,12 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.float32
 
 
+def autocast(device: torch.device, weights: torch.dtype = torch.float32) -> torch.autocast:
+    """Compute in `compute_dtype`, unless the weights have been given a dtype of their own."""
+    narrowed = weights == torch.float32 and compute_dtype(device) == torch.bfloat16
+    return torch.autocast("cuda", torch.bfloat16, enabled=narrowed)
+
+
 def train(model: nn.Module, corpus: Corpus, *, steps: int, batch_size: int, lr: float, seed: int) -> float:
     """Train `model` on the corpus's device, and return tokens a second.
 
@@ -60,7 +66,7 @@ def held_out_loss(model: nn.Module, corpus: Corpus, batch_size: int) -> float:
 
 def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
     ids = windows.long()
-    with torch.autocast("cuda", torch.bfloat16, enabled=compute_dtype(ids.device) == torch.bfloat16):
+    with autocast(ids.device):
         logits = model(ids[:, :-1])
     return F.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
 
