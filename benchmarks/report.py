@@ -1,10 +1,11 @@
-"""Turn a result file of the kernel or layer benchmark into Markdown tables and a plot for the docs."""
+"""Turn a result file of one of the benchmarks into Markdown tables and a plot for the docs."""
 
 import argparse
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.decode import table as decode_table
 from benchmarks.harness import results
 from benchmarks.harness.results import Record
 from benchmarks.kernels import table
@@ -28,12 +29,27 @@ def markdown(run: Record, rows: Sequence[Record]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def setting(run: Record) -> str:
+def decoding(run: Record) -> str:
+    """The page for a run of `benchmarks.decode`."""
+    shape = run["shape"]
+    sizes = (
+        f"{_machine(run)} Times are means, in bf16, with {shape['heads']} heads of {shape['head_dim']}, "
+        f"at batch {shape['batch']} for PaTH and {shape['delta_batch']} for the delta rule. "
+        "Steps are CUDA graphs."
+    )
+    problems = "\n".join(f"- `{problem.replace('`', '')}`" for problem in decode_table.problems(run))
+    return "\n\n".join(filter(None, [sizes, _markdown_table(decode_table.cells(run)), problems])) + "\n"
+
+
+def _machine(run: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    return f"Measured on one {run['card']} on {run['date'][:10]} with {versions}."
+
+
+def setting(run: Record) -> str:
     rates = " TFLOP/s counts only the products of plain attention over the visible keys."
     return (
-        f"Measured on one {run['card']} on {run['date'][:10]} with {versions}. "
-        "Times are medians, in bf16. Memory is the peak above the inputs."
+        f"{_machine(run)} Times are medians, in bf16. Memory is the peak above the inputs."
         f"{rates if any(row['attention_flops'] for row in run['rows']) else ''}\n"
     )
 
@@ -80,6 +96,9 @@ def plot(run: Record, path: Path) -> bool:
 def write(run: Record, folder: Path) -> list[Path]:
     """Write the report's files and return their paths."""
     folder.mkdir(parents=True, exist_ok=True)
+    if run.get("suite") == "decode":
+        (folder / "decode.md").write_text(decoding(run))
+        return [folder / "decode.md"]
     pages = {"setting": setting(run)}
     pages |= {title: markdown(run, rows) for title, rows in table.by_table(run).items()}
     paths, suite = [], run.get("suite", "kernels")
