@@ -98,6 +98,10 @@ def test_the_manuals_own_type_builds_saves_and_loads(private_registry, tmp_path)
     logits = loaded(IDS, attention_mask=mask)
     torch.testing.assert_close(logits[0, mask[0]], loaded(IDS[:1, mask[0]])[0])
     torch.testing.assert_close(logits[1], loaded(IDS[1:])[0])
+    cache = loaded.new_cache(2)
+    torch.testing.assert_close(
+        torch.cat([loaded(part, cache=cache) for part in IDS.split(4, 1)], 1), loaded(IDS)
+    )
 
     del registry._TYPES["smoothed_values"]
     with pytest.raises(ValueError, match=r"config\.json: unknown layer type 'smoothed_values'"):
