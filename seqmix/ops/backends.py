@@ -64,11 +64,15 @@ def _kernel_obstacle(device: torch.device, dtype: torch.dtype, head_size: int, l
     if not _HAS_TRITON:
         return "triton is not installed"
     if device.type == "cuda":
+        if torch.version.hip is not None:
+            return "the kernels need an NVIDIA GPU"
         card = torch.cuda.get_device_properties(device)
         if card.major < 8:
             return f"the kernels need compute capability 8.0 or later, got {card.major}.{card.minor}"
     elif device.type != "cpu" or os.environ.get("TRITON_INTERPRET") != "1":
         return f"the kernels need CUDA tensors, or CPU tensors and TRITON_INTERPRET=1, got {device.type}"
+    elif dtype == torch.bfloat16:
+        return "Triton's interpreter computes bfloat16 wrongly"
     return None
 
 

@@ -26,12 +26,12 @@ def _forward(
     window: int | None,
     cu_seqlens: Tensor | None,
     prune: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     from seqmix.ops.kernels.launch import on_device
     from seqmix.ops.kernels.path.passes import PathCall
 
     with on_device(q.device):
-        return PathCall(q, k, v, w, beta, g, scale, window, cu_seqlens, prune).forward()
+        return PathCall(q, k, v, g, scale, window, cu_seqlens, prune).forward(w, beta)
 
 
 @_forward.register_fake
@@ -46,8 +46,6 @@ def _backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    w: Tensor,
-    beta: Tensor,
     g: Tensor | None,
     scale: float,
     window: int | None,
@@ -60,25 +58,28 @@ def _backward(
     from seqmix.ops.kernels.path.passes import PathCall
 
     with on_device(q.device):
-        return PathCall(q, k, v, w, beta, g, scale, window, cu_seqlens, prune).backward(d_out, *results)
+        return PathCall(q, k, v, g, scale, window, cu_seqlens, prune).backward(d_out, *results)
 
 
 @_backward.register_fake
-def _(*arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in arguments[:6] if x is not None]
+def _(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, *rest: Any) -> list[Tensor]:
+    wide = [k.shape, k.shape[:3]] + ([] if g is None else [g.shape])
+    return [x.new_empty(x.shape) for x in (q, k, v)] + [
+        k.new_empty(shape, dtype=torch.float32) for shape in wide
+    ]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.scale, ctx.window, cu_seqlens, ctx.prune = inputs
-    ctx.save_for_backward(*tensors, cu_seqlens, *output)
+    q, k, v, _w, _beta, g, ctx.scale, ctx.window, cu_seqlens, ctx.prune = inputs
+    ctx.save_for_backward(q, k, v, g, cu_seqlens, *output)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-    q, k, v, w, beta, g, cu_seqlens, *results = ctx.saved_tensors
+    q, k, v, g, cu_seqlens, *results = ctx.saved_tensors
     d_out = torch.zeros_like(results[0]) if d_out is None else d_out
-    gradients = _backward(q, k, v, w, beta, g, ctx.scale, ctx.window, cu_seqlens, ctx.prune, results, d_out)
+    gradients = _backward(q, k, v, g, ctx.scale, ctx.window, cu_seqlens, ctx.prune, results, d_out)
     return *gradients[:5], None if g is None else gradients[5], None, None, None, None
 
 

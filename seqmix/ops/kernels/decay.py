@@ -18,9 +18,3 @@ _FLOOR = tl.constexpr(-(2.0**16))
 def running_sum(g: Tile) -> Tile:
     """``G``, in float64 and in base 2."""
     return tl.cumsum((tl.where(g < _FLOOR, _FLOOR, g) * LOG2_E).to(tl.float64), 0)
-
-
-@triton.jit
-def between(total: Tile) -> Tile:
-    """``G_i - G_j`` for every pair of a chunk's tokens."""
-    return (total[:, None] - total[None, :]).to(tl.float32)

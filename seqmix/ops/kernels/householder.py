@@ -10,7 +10,7 @@ PaTH and the delta rule both use it as ``Z = X R``. With ``F = X' dZ`` the gradi
 import triton
 import triton.language as tl
 
-from seqmix.ops.kernels.tiles import Tile, lag
+from seqmix.ops.kernels.tiles import Tile, lag, narrow
 
 
 @triton.jit
@@ -21,16 +21,17 @@ def solve(gram: Tile, beta: Tile, DTYPE: tl.constexpr, PRECISION: tl.constexpr) 
     ``-X N X``. A power series in ``N`` would be shorter, but it explodes on repeated keys.
     """
     index = tl.arange(0, gram.shape[0])
-    # The highest bit in which row and column differ says at which size their blocks join.
-    apart = index[:, None] ^ index[None, :]
-    minus_n = tl.where(lag(gram.shape[0]) > 0, -beta[:, None] * gram, 0.0).to(DTYPE)
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, minus_n, 0.0)).to(DTYPE)
+    minus_n = tl.where(lag(gram.shape[0]) > 0, -beta[:, None] * gram, 0.0)
+    inverse = tl.where(
+        (index[:, None] ^ 1) == index[None, :], minus_n, tl.where(lag(gram.shape[0]) == 0, 1.0, 0.0)
+    )
+    minus_n = narrow(minus_n, DTYPE)
     for bit in tl.static_range(1, 6):
         if (1 << bit) < gram.shape[0]:
-            half = tl.dot(inverse, minus_n, None, PRECISION).to(DTYPE)
-            corners = tl.dot(half, inverse, None, PRECISION).to(DTYPE)
-            inverse = tl.where(apart >> bit == 1, corners, inverse)
-    return inverse
+            corner = ((index >> bit) ^ 1)[:, None] == (index >> bit)[None, :]
+            half = tl.where(corner, tl.dot(narrow(inverse, DTYPE), minus_n, None, PRECISION), 0.0)
+            inverse = tl.dot(narrow(half, DTYPE), narrow(inverse, DTYPE), inverse, PRECISION)
+    return narrow(inverse, DTYPE)
 
 
 @triton.jit

@@ -22,7 +22,8 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def launch(function: Any, programs: int, setting: Setting, *arguments: Any, **constants: Any) -> None:
     """Run ``programs`` copies of a kernel. The grid has one axis, since the other two stop at 65,535."""
-    function[(programs,)](*arguments, **constants, num_warps=setting.warps, num_stages=setting.stages)
+    options = {"num_warps": setting.warps, "num_stages": setting.stages, "maxnreg": setting.registers}
+    function[(programs,)](*arguments, **constants, **options)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:

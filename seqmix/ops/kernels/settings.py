@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 import triton
 
+XA = triton.language.constexpr(int(__import__("os").environ.get("XA", 0)))
+
 
 class Card(NamedTuple):
     """What the settings depend on."""
@@ -25,6 +27,7 @@ class Setting(NamedTuple):
     stages: int = 1
     tile: int = 0  # the rows or channels that a program owns
     step: int = 0  # the rows or channels that it streams at a time
+    registers: int | None = None  # a cap for each thread, to fit more programs on a multiprocessor
 
 
 class Stream(NamedTuple):
@@ -46,6 +49,7 @@ class Formats(NamedTuple):
 
 
 class PathSettings(NamedTuple):
+    reflections: Setting
     chunks: Setting
     chunks_backward: Setting
     join: Setting
@@ -100,24 +104,26 @@ def formats_for(dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
 
 
 def path_settings(card: Card, formats: Formats) -> PathSettings:
-    """Attention tiles hold one chunk or two, and a step is at most a chunk long in the backward."""
-    wide = max(formats.key_size, formats.value_size) > 64
-    if formats.bounded == torch.float32:
-        small = Setting(8 if wide else 4, 1, 32, 32)
-        return PathSettings(*[small] * 8)
-    if card.capability != 90:
-        plain = Setting(4, 2, 64, 32)
-        return PathSettings(Setting(4), Setting(8), plain, plain, Setting(4), plain, plain, plain)
+    """A join's tile is its share of a product's rows."""
     size = formats.key_size
+    wide = max(size, formats.value_size) > 64
+    if formats.bounded == torch.float32:
+        return PathSettings(*[Setting(8 if wide else 4, 1, 32, 32)] * 9)
+    if card.capability != 90:
+        leaf, join = Setting(8 if wide else 4), Setting(4, 2, 64, 32)
+        return PathSettings(Setting(4), leaf, leaf, join, join, Setting(4), *[Setting(4, 2)] * 3)
+    # Small programs, several to a multiprocessor, beat tiles of 128 queries: while one waits or takes
+    # exponentials, another multiplies. The register caps admit one more each at 64 channels.
     return PathSettings(
-        chunks=Setting(4),
+        reflections=Setting(4),
+        chunks=Setting(4, registers=None if wide else 168),
         chunks_backward=Setting(4),
         join=Setting(size // 16, 1, size),
-        join_backward=Setting(size // 16, 3, size, 64),
+        join_backward=Setting(size // 16, 2, size, 64),
         carry=Setting(4),
-        attend=Setting(8, 3, 128, 128) if wide else Setting(4, 3, 128, 64),
-        attend_dq=Setting(8, 3, 128, 64),
-        attend_dkv=Setting(8, 3, 128, 64) if wide else Setting(4, 3, 64, 64),
+        attend=Setting(4, 3, registers=None if wide else 168),
+        attend_dq=Setting(4, 3, registers=None if wide else 168),
+        attend_dkv=Setting(4, 2) if wide else Setting(4, 3, registers=168),
     )
 
 
@@ -132,7 +138,7 @@ def delta_settings(card: Card, formats: Formats) -> DeltaSettings:
     scan = Setting(4, 2, 64)
     return DeltaSettings(
         chunks=Setting(4),
-        chunks_backward=Setting(4, 2, 64, 64),
+        chunks_backward=Setting(4, 1, 64),
         scan=scan,
         scan_backward=scan,
         chain=Setting(4, 1, 64),

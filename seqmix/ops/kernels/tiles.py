@@ -5,12 +5,18 @@ a token and head is ``(b * T + t) * H + h`` and the same head's next token lies 
 numbers are int64, so tensors may hold more than 2^31 elements.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 # Names for what a kernel's arguments hold. To Triton they are all tensors.
-Pointer = Scalar = Tile = Descriptor = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Descriptor: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
 
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -58,9 +64,56 @@ def store_scalars(base: Pointer, row: Scalar, step: Scalar, live: Tile, x: Tile)
 
 
 @triton.jit
+def prefetch_rows(base: Pointer, row: Scalar, step: Scalar, live: Tile, WIDTH: tl.constexpr) -> None:
+    """Start these rows on their way to the L2 cache.
+
+    A long kernel loads each tile just before it needs it, and would otherwise wait out memory's latency for
+    one tile after another.
+    """
+    if _COMPILED:
+        LINE: tl.constexpr = min(WIDTH, 1024 // base.dtype.element_ty.primitive_bitwidth)
+        lines = cells(base + row * WIDTH, step * WIDTH, live.shape[0], 1) + tl.arange(0, WIDTH // LINE) * LINE
+        instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(
+            instruction, "=r,l", [tl.where(live[:, None], lines, base)], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def prefetch_block(base: Pointer, index: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    prefetch_rows(base, index * ROWS, 1, tl.full([ROWS], 1, tl.int1), COLUMNS)
+
+
+@triton.jit
+def in_registers(x: Tile) -> Tile:
+    """``x`` itself. Triton leaves a loaded left operand in shared memory, and a computed one in registers."""
+    return tl.where(x == x, x, float("nan")).to(x.dtype)
+
+
+@triton.jit
 def lag(SIZE: tl.constexpr) -> Tile:
     """Row minus column: positive below the diagonal."""
     return tl.arange(0, SIZE)[:, None] - tl.arange(0, SIZE)[None, :]
+
+
+@triton.jit
+def diagonal(x: Tile) -> Tile:
+    return tl.sum(tl.where(lag(x.shape[0]) == 0, x, 0.0), 1)
+
+
+@triton.jit
+def narrow(x: Tile, DTYPE: tl.constexpr) -> Tile:
+    """``x.to(DTYPE)``, two numbers at a time.
+
+    Left to itself the compiler converts a masked or long-lived tile one number at a time, at a quarter of
+    the rate, and gives each a register of its own.
+    """
+    if _COMPILED and x.dtype == tl.float32 and DTYPE != tl.float32:
+        convert: tl.constexpr = (
+            "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE == tl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+        )
+        x = tl.inline_asm_elementwise(convert, "=r,r,r", [x], DTYPE.value, True, 2)
+    return x.to(DTYPE)
 
 
 @triton.jit
@@ -76,7 +129,7 @@ def product(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
     if b.dtype == tl.float16:
         a = a.to(tl.float32)
         size, shrink = power_of_two(tl.max(tl.abs(a), 1))
-        result = tl.dot((a * shrink[:, None]).to(tl.float16), b) * size[:, None]
+        result = tl.dot(narrow(a * shrink[:, None], tl.float16), b) * size[:, None]
         if total is not None:
             result += total
     else:

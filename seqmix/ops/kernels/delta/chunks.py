@@ -14,11 +14,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from seqmix.ops.kernels.decay import between, running_sum
+from seqmix.ops.kernels.decay import running_sum
 from seqmix.ops.kernels.delta.layout import chunk_span
 from seqmix.ops.kernels.householder import solve
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, block, lag, load_rows, load_scalars, program
+from seqmix.ops.kernels.tiles import (
+    Pointer,
+    Scalar,
+    Tile,
+    block,
+    lag,
+    load_rows,
+    load_scalars,
+    narrow,
+    program,
+)
 
 # The rows of ``factors``. With r the reciprocal length of a normalised vector, and otherwise 1:
 BETA = tl.constexpr(0)
@@ -28,7 +38,9 @@ WRITE = tl.constexpr(3)  # exp(G_last - G) r_k
 QUERY = tl.constexpr(4)  # scale r_q
 KEY = tl.constexpr(5)  # r_k
 FADE = tl.constexpr(6)  # exp(G_last), repeated
-FACTORS = tl.constexpr(7)
+HIGH = tl.constexpr(7)  # G in base 2, rounded to float32
+LOW = tl.constexpr(8)  # what that rounding lost
+FACTORS = tl.constexpr(9)
 
 
 class Chunks(NamedTuple):
@@ -47,7 +59,7 @@ def factor(factors: Pointer, index: Scalar, ROW: tl.constexpr, CHUNK: tl.constex
 
 @triton.jit
 def fade_of(factors: Pointer, index: Scalar, CHUNK: tl.constexpr) -> Scalar:
-    return tl.load(factors + (index * FACTORS + FADE) * CHUNK)
+    return tl.load(factors + (index.to(tl.int64) * FACTORS + FADE) * CHUNK)
 
 
 @triton.jit
@@ -57,16 +69,13 @@ def reciprocal_length(x: Tile) -> Tile:
 
 
 @triton.jit
-def chunk_decay(g: Pointer, row: Scalar, heads: Scalar, live: Tile) -> tl.tuple:
-    """``D``, and ``G`` in base 2."""
-    CHUNK: tl.constexpr = live.shape[0]
-    if g is None:
-        total = tl.zeros([CHUNK], tl.float32)
-        decay = tl.where(lag(CHUNK) >= 0, 1.0, 0.0)
-    else:
-        total = running_sum(load_scalars(g, row, heads, live))
-        decay = tl.exp2(tl.where(lag(CHUNK) >= 0, between(total), float("-inf")))
-    return decay, total
+def chunk_decay(factors: Pointer, index: Scalar, GATED: tl.constexpr, CHUNK: tl.constexpr) -> Tile:
+    """``D``."""
+    between = 0.0
+    if GATED:
+        high, low = tl.load(factor(factors, index, HIGH, CHUNK)), tl.load(factor(factors, index, LOW, CHUNK))
+        between = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
+    return tl.where(lag(CHUNK) >= 0, tl.exp2(between), 0.0)
 
 
 @kernel
@@ -93,27 +102,35 @@ def chunk_forward(
     keys = load_rows(k, row // shared, heads // shared, live, K)
     queries = load_rows(q, row // shared, heads // shared, live, K)
     strength = load_scalars(beta, row, heads, live)
-    decay, total = chunk_decay(g, row, heads, live)
+
+    key_scale = tl.full([CHUNK], 1.0, tl.float32)
+    query_scale = key_scale
+    if NORMALIZE:
+        query_scale, key_scale = reciprocal_length(queries), reciprocal_length(keys)
+    query_scale *= scale
+    total = tl.zeros([CHUNK], tl.float32) if g is None else running_sum(load_scalars(g, row, heads, live))
+    high, last = total.to(tl.float32), tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, total, 0.0))
+    factors = chunks.factors
+    tl.store(factor(factors, index, BETA, CHUNK), strength)
+    tl.store(factor(factors, index, RECALL, CHUNK), tl.exp2(high) * key_scale)
+    tl.store(factor(factors, index, READ, CHUNK), tl.exp2(high) * query_scale)
+    tl.store(factor(factors, index, WRITE, CHUNK), tl.exp2((last - total).to(tl.float32)) * key_scale)
+    tl.store(factor(factors, index, QUERY, CHUNK), query_scale)
+    tl.store(factor(factors, index, KEY, CHUNK), key_scale)
+    tl.store(factor(factors, index, FADE, CHUNK), tl.exp2(last.to(tl.float32)))
+    tl.store(factor(factors, index, HIGH, CHUNK), high)
+    tl.store(factor(factors, index, LOW, CHUNK), total - high)
+    # Read back, the factors arrive in the products' register layout, and no tile has to be rearranged.
+    tl.debug_barrier()
 
     gram = tl.dot(keys, tl.trans(keys), None, PRECISION)
-    scores = tl.dot(queries, tl.trans(keys), None, PRECISION) * decay
+    scores = tl.dot(queries, tl.trans(keys), None, PRECISION)
     if NORMALIZE:
-        query_scale, key_scale = scale * reciprocal_length(queries), reciprocal_length(keys)
+        key_scale = tl.load(factor(factors, index, KEY, CHUNK))
         gram *= key_scale[:, None] * key_scale[None, :]
         scores *= key_scale[None, :]
-    else:
-        query_scale, key_scale = tl.full([CHUNK], 1.0, tl.float32) * scale, tl.full([CHUNK], 1.0, tl.float32)
-    tl.store(block(chunks.scores, index, CHUNK, CHUNK), scores * query_scale[:, None])
-
-    last = tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, total, 0.0))
-    since_start = tl.exp2(total.to(tl.float32))
-    tl.store(factor(chunks.factors, index, BETA, CHUNK), strength)
-    tl.store(factor(chunks.factors, index, RECALL, CHUNK), since_start * key_scale)
-    tl.store(factor(chunks.factors, index, READ, CHUNK), since_start * query_scale)
-    tl.store(factor(chunks.factors, index, WRITE, CHUNK), tl.exp2((last - total).to(tl.float32)) * key_scale)
-    tl.store(factor(chunks.factors, index, QUERY, CHUNK), query_scale)
-    tl.store(factor(chunks.factors, index, KEY, CHUNK), key_scale)
-    tl.store(factor(chunks.factors, index, FADE, CHUNK), tl.exp2(last.to(tl.float32)))
-
+    decay = chunk_decay(factors, index, g is not None, CHUNK)
+    scores *= decay * tl.load(factor(factors, index, QUERY, CHUNK))[:, None]
+    tl.store(block(chunks.scores, index, CHUNK, CHUNK), narrow(scores, chunks.scores.dtype.element_ty))
     inverse = solve(gram, strength, chunks.mixing.dtype.element_ty, PRECISION)
-    tl.store(block(chunks.mixing, index, CHUNK, CHUNK), inverse * decay)
+    tl.store(block(chunks.mixing, index, CHUNK, CHUNK), narrow(inverse * decay, inverse.dtype))

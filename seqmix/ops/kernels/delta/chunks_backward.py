@@ -13,6 +13,7 @@ import triton.language as tl
 
 from seqmix.ops.kernels.delta.chunks import (
     BETA,
+    FACTORS,
     KEY,
     QUERY,
     READ,
@@ -26,16 +27,28 @@ from seqmix.ops.kernels.delta.chunks import (
 from seqmix.ops.kernels.delta.layout import chunk_span
 from seqmix.ops.kernels.householder import solve_backward
 from seqmix.ops.kernels.launch import kernel
+from seqmix.ops.kernels.settings import XA
 from seqmix.ops.kernels.tiles import (
     Pointer,
     Scalar,
+    Tile,
     cells,
+    diagonal,
     lag,
     load_rows,
+    narrow,
+    prefetch_block,
+    prefetch_rows,
     program,
     store_rows,
     store_scalars,
 )
+
+
+@triton.jit
+def _row_products(a: Tile, b: Tile, PRECISION: tl.constexpr) -> Tile:
+    """``sum(a * b, 1)`` on the matrix units, which read ``b`` where it already lies."""
+    return diagonal(tl.dot(narrow(a, b.dtype), tl.trans(b), None, PRECISION))
 
 
 @kernel
@@ -53,9 +66,8 @@ def chunk_backward(
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
-    """One slot of one value head, ``TILE`` key channels and ``STEP`` value channels at a time.
+    """One slot of one value head, ``TILE`` key channels at a time.
 
     The gradients of q and k are per value head and take the lengths as fixed; ``gather`` finishes them.
     """
@@ -63,20 +75,33 @@ def chunk_backward(
     head, slot = program(heads)
     index = slot * heads + head
     start, live = chunk_span(spans, slot, CHUNK)
-    if tl.max(live.to(tl.int32)) == 0:
+    if tl.load(spans + 2 * slot + 1) <= 0:
         return
     row = start * heads + head
     key_row, key_heads = row // shared, heads // shared
 
-    pairs, d_scores = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
-    d_beta = tl.zeros([CHUNK], tl.float32)
-    for channel in range(0, V, STEP):
-        updates = tl.load(cells(scanned.updates + (index * V + channel) * CHUNK, CHUNK, STEP, CHUNK))
-        upstream = load_rows(d_out + channel, row, heads, live, V, STEP).to(DTYPE)
-        f = load_rows(scanned.solved + channel, row, heads, live, V, STEP)
-        d_scores = tl.dot(upstream, updates, d_scores, PRECISION)
-        pairs = tl.dot(f, updates, pairs, PRECISION)
-        d_beta += tl.sum(f.to(tl.float32) * load_rows(inputs.v + channel, row, heads, live, V, STEP), 1)
+    prefetch_rows(d_out, row, heads, live, V)
+    prefetch_rows(scanned.solved, row, heads, live, V)
+    prefetch_rows(scanned.updates, row, heads, live, V)
+    prefetch_rows(inputs.v, row, heads, live, V)
+    prefetch_rows(inputs.k, key_row, key_heads, live, K)
+    prefetch_rows(inputs.q, key_row, key_heads, live, K)
+    prefetch_rows(factors, index * FACTORS, 1, tl.arange(0, 16) < FACTORS, CHUNK)
+    if XA == 0:
+        prefetch_block(scanned.states, index, V, K)
+        prefetch_block(scanned.d_states, index, V, K)
+
+    f = load_rows(scanned.solved, row, heads, live, V)
+    values = load_rows(inputs.v, row, heads, live, V).to(DTYPE)
+    updates = load_rows(scanned.updates, row, heads, live, V)
+    upstream = load_rows(d_out, row, heads, live, V).to(DTYPE)
+    beta = tl.load(factor(factors, index, BETA, CHUNK))
+    d_beta = diagonal(tl.dot(f, tl.trans(values), None, PRECISION))
+    tl.debug_barrier()  # dv and dq may take the places of F and U.
+    store_rows(gradients.v, row, heads, live, V, beta[:, None] * f)
+    if XA == 1:
+        prefetch_block(scanned.states, index, V, K)
+        prefetch_block(scanned.d_states, index, V, K)
 
     gram, scores = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     for column in range(0, K, TILE):
@@ -86,45 +111,46 @@ def chunk_backward(
             queries = load_rows(inputs.q + column, key_row, key_heads, live, K, TILE)
             scores = tl.dot(queries, tl.trans(keys), scores, PRECISION)
 
-    beta = tl.load(factor(factors, index, BETA, CHUNK))
     key_scale = tl.load(factor(factors, index, KEY, CHUNK))
-    decay = chunk_decay(inputs.g, row, heads, live)[0] * key_scale[None, :]
-    d_scores *= decay * tl.load(factor(factors, index, QUERY, CHUNK))[:, None]
-    d_gram, d_beta_solve = solve_backward(pairs * decay * key_scale[:, None], gram, beta)
+    decay = chunk_decay(factors, index, inputs.g is not None, CHUNK) * key_scale[None, :]
+    d_scores = tl.dot(upstream, tl.trans(updates), None, PRECISION) * decay
+    d_scores *= tl.load(factor(factors, index, QUERY, CHUNK))[:, None]
+    straddling = d_scores * scores
+    d_scores = narrow(d_scores, DTYPE)
+    pairs = tl.dot(f, tl.trans(updates), None, PRECISION) * decay * key_scale[:, None]
+    d_gram, d_beta_solve = solve_backward(pairs, gram, beta)
     d_beta += d_beta_solve
-    straddling = tl.where(lag(CHUNK) > 0, d_scores * scores + d_gram * gram, 0.0)
+    straddling = tl.where(lag(CHUNK) > 0, straddling + d_gram * gram, 0.0)
     from_here, before = tl.sum(straddling, 1) - tl.sum(straddling, 0), tl.zeros([CHUNK], tl.float32)
-    d_scores, d_gram = d_scores.to(DTYPE), d_gram.to(DTYPE)
+    d_gram = narrow(d_gram, DTYPE)
 
-    read = tl.load(factor(factors, index, READ, CHUNK))
-    recall = tl.load(factor(factors, index, RECALL, CHUNK))
-    write = tl.load(factor(factors, index, WRITE, CHUNK))
-    faded = tl.zeros([STEP], tl.float32)
+    faded = tl.zeros([TILE], tl.float32)
     for column in range(0, K, TILE):
-        d_q = tl.zeros([CHUNK, TILE], tl.float32)
-        d_recalled, d_written = d_q, d_q
-        for channel in range(0, V, STEP):
-            state_cells = cells((index * V + channel) * K + column, K, STEP, TILE)
-            state, d_state = tl.load(scanned.states + state_cells), tl.load(scanned.d_states + state_cells)
-            updates = tl.load(cells(scanned.updates + (index * V + channel) * CHUNK, CHUNK, STEP, CHUNK))
-            upstream = load_rows(d_out + channel, row, heads, live, V, STEP).to(DTYPE)
-            f = load_rows(scanned.solved + channel, row, heads, live, V, STEP)
-            d_q = tl.dot(upstream, state, d_q, PRECISION)
-            d_recalled = tl.dot(f, state, d_recalled, PRECISION)
-            d_written = tl.dot(tl.trans(updates), d_state, d_written, PRECISION)
-            if inputs.g is not None:
-                faded += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+        state_cells = cells(index * (V * K) + column, K, V, TILE)
+        state = tl.load(scanned.states + state_cells)
         queries = load_rows(inputs.q + column, key_row, key_heads, live, K, TILE).to(DTYPE)
         keys = load_rows(inputs.k + column, key_row, key_heads, live, K, TILE).to(DTYPE)
-        d_q *= read[:, None]
-        d_recalled *= recall[:, None]
-        d_written *= write[:, None]
-        recalled = tl.sum(d_recalled * keys, 1)
-        d_beta -= recalled
-        from_here += tl.sum(d_q * queries, 1) - beta * recalled
-        before += tl.sum(d_written * keys, 1)
+        d_state = tl.load(scanned.d_states + state_cells)
+        if inputs.g is not None:
+            faded += diagonal(tl.dot(tl.trans(state), d_state, None, PRECISION))
+
+        d_q = tl.dot(upstream, state, None, PRECISION) * tl.load(factor(factors, index, READ, CHUNK))[:, None]
+        if inputs.g is not None:
+            from_here += _row_products(d_q, queries, PRECISION)
         store_rows(gradients.q + column, row, heads, live, K, tl.dot(d_scores, keys, d_q, PRECISION))
-        d_k = tl.dot(d_gram, keys, d_written - beta[:, None] * d_recalled, PRECISION)
+
+        d_recalled = (
+            tl.dot(f, state, None, PRECISION) * tl.load(factor(factors, index, RECALL, CHUNK))[:, None]
+        )
+        recalled = _row_products(d_recalled, keys, PRECISION)
+        d_beta -= recalled
+        d_k = (
+            tl.dot(updates, d_state, None, PRECISION) * tl.load(factor(factors, index, WRITE, CHUNK))[:, None]
+        )
+        if inputs.g is not None:
+            from_here -= beta * recalled
+            before += _row_products(d_k, keys, PRECISION)
+        d_k = tl.dot(d_gram, keys, d_k - beta[:, None] * d_recalled, PRECISION)
         store_rows(
             gradients.k + column, row, heads, live, K, tl.dot(tl.trans(d_scores), queries, d_k, PRECISION)
         )
@@ -133,10 +159,6 @@ def chunk_backward(
     if inputs.g is not None:
         d_g = tl.sum(tl.where(lag(CHUNK) > 0, before[None, :], from_here[None, :]), 1)
         store_scalars(gradients.g, row, heads, live, d_g + tl.sum(faded) * fade_of(factors, index, CHUNK))
-    for channel in range(0, V, STEP):
-        d_v = beta[:, None] * load_rows(scanned.solved + channel, row, heads, live, V, STEP)
-        tl.debug_barrier()  # dv may take the place of F.
-        store_rows(gradients.v + channel, row, heads, live, V, d_v)
 
 
 @kernel

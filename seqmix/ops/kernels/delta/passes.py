@@ -10,6 +10,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from seqmix.ops.kernels import settings
 from seqmix.ops.kernels.delta.chunks import FACTORS, Chunks, chunk_forward
@@ -34,7 +36,7 @@ class Scanned(NamedTuple):
     """What the backward's two scans leave for ``chunk_backward``."""
 
     states: Tensor  # [slots, HV, V, K] S' at each chunk's start
-    updates: Tensor  # [slots, HV, V, chunk] U'
+    updates: Tensor  # [B, T, HV, V] U
     d_states: Tensor  # [slots, HV, V, K] dS' at each chunk's end
     solved: Tensor  # [B, T, HV, V] F
 
@@ -53,6 +55,10 @@ def new_saved(k: Tensor, v: Tensor, sequences: int) -> tuple[Tensor, Tensor, Ten
         k.new_zeros(slots, 2, dtype=torch.int32),
         k.new_empty(sequences, parts if parts > 1 else 0, heads, *summary, dtype=torch.float32),
     )
+
+
+def _by_row(x: Tensor, rows: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(x.view(-1, x.shape[-1]), [rows, x.shape[-1]])
 
 
 class DeltaCall:
@@ -121,21 +127,20 @@ class DeltaCall:
         chunks, spans, summaries = Chunks(*saved[:3]), *saved[3:]
         (q, k, v, beta, g), formats, heads = self.inputs, self.formats, self.sizes.heads
         d_out, d_final = widen(d_out, formats.value_size), self._as_state(d_final)
-        dv = new_rows(v, heads, self.cu_seqlens)
+        dq, dk, dv = (new_rows(x, heads, self.cu_seqlens) for x in (q, k, v))
         states = chunks.scores.new_empty(len(spans), heads, formats.value_size, formats.key_size)
-        scanned = Scanned(
-            states,
-            states.new_empty(len(spans), heads, formats.value_size, formats.chunk),
-            torch.empty_like(states),
-            dv if dv.dtype == states.dtype else torch.empty_like(dv, dtype=states.dtype),
+        # U and F borrow the room of gradients that are written only after they are last read.
+        updates, solved = (
+            x if x.shape == v.shape and x.dtype == states.dtype else states.new_empty(v.shape)
+            for x in (dq, dv)
         )
+        scanned = Scanned(states, updates, torch.empty_like(states), solved)
         parts = max(summaries.shape[1], 1)
         self._scan(chunks, parts, self._chain(summaries, self.initial), scanned=scanned)
         if parts > 1:
             d_final = self._chain(summaries, d_final, self._scan_back(chunks, parts, d_out, None, None))
         d_initial = self._trim_state(self._scan_back(chunks, parts, d_out, d_final, scanned)[:, 0])
 
-        dq, dk = (new_rows(k, heads, self.cu_seqlens) for _ in range(2))
         gradients = Inputs(dq, dk, dv, torch.zeros_like(beta), None if g is None else torch.zeros_like(g))
         setting = self.settings.chunks_backward
         launch(
@@ -145,10 +150,9 @@ class DeltaCall:
             *(self.inputs, scanned, gradients, d_out, chunks.factors, spans, heads, self.sizes.shared),
             CHUNK=formats.chunk,
             TILE=setting.tile,
-            STEP=setting.step,
             **self.constants,
         )
-        del states, scanned
+        del states, updates, solved, scanned
         gradients = gradients._replace(q=self._gather(q, dq), k=self._gather(k, dk))
         pairs = zip(gradients, self.given, strict=True)
         return [*(trim(dx, x) for dx, x in pairs if dx is not None and x is not None), d_initial]
@@ -165,6 +169,17 @@ class DeltaCall:
         shape = self.sequences, parts, self.sizes.heads, self.formats.key_size, self.formats.value_size
         return self.inputs.beta.new_empty(shape)
 
+    def _by_token(self, x: Tensor, columns: int) -> TensorDescriptor:
+        return create_ragged_descriptor(x.view(self.sizes.length, -1), [self.formats.chunk, columns])
+
+    def _streams(self, chunks: Chunks, values: Tensor, tile: int) -> tuple[TensorDescriptor, ...]:
+        return (
+            *(self._by_token(x, self.formats.key_size) for x in self.inputs[:2]),
+            self._by_token(values, tile),
+            *(_by_row(x, self.formats.chunk) for x in chunks[:2]),
+            _by_row(chunks.factors, 1),
+        )
+
     def _scan(
         self,
         chunks: Chunks,
@@ -176,12 +191,16 @@ class DeltaCall:
     ) -> None:
         setting = self.settings.scan
         width = self.formats.value_size if final is None else final.shape[-1]
-        history = (None, None) if scanned is None else (scanned.states, scanned.updates)
+        streams, results = self._streams(chunks, self.inputs.v, setting.tile), [None, None, None]
+        if out is not None:
+            results[0] = self._by_token(out, setting.tile)
+        if scanned is not None:
+            results[1:] = _by_row(scanned.states, setting.tile), self._by_token(scanned.updates, setting.tile)
         launch(
             scan_forward,
             self.sequences * parts * self.sizes.heads * width // setting.tile,
             setting,
-            *(*self.inputs[:3], chunks, self.boundaries, initial, final, out, *history, parts, *self.sizes),
+            *(*streams, chunks.factors, self.boundaries, initial, final, *results, parts, *self.sizes),
             WIDTH=width,
             CHUNK=self.formats.chunk,
             TILE=setting.tile,
@@ -194,22 +213,14 @@ class DeltaCall:
     ) -> Tensor:
         """The gradient of the state at each part's start."""
         setting, d_initial = self.settings.scan_backward, self._new_states(parts)
-        history = (None, None) if scanned is None else (scanned.d_states, scanned.solved)
+        streams, results = self._streams(chunks, d_out, setting.tile), [None, None]
+        if scanned is not None:
+            results = [_by_row(scanned.d_states, setting.tile), self._by_token(scanned.solved, setting.tile)]
         launch(
             scan_backward,
             self.sequences * parts * self.sizes.heads * self.formats.value_size // setting.tile,
             setting,
-            *(
-                *self.inputs[:2],
-                d_out,
-                chunks,
-                self.boundaries,
-                d_final,
-                d_initial,
-                *history,
-                parts,
-                *self.sizes,
-            ),
+            *(*streams, chunks.factors, self.boundaries, d_final, d_initial, *results, parts, *self.sizes),
             CHUNK=self.formats.chunk,
             TILE=setting.tile,
             STAGES=setting.stages,

@@ -7,26 +7,35 @@
 Value channels are independent, so a program owns ``TILE`` of them. It holds everything transposed, which
 makes its own tiles the left operand of every product and keeps them in registers.
 
+Tensors that run along time come as ragged descriptors, which stop at the end of each sequence.
 A sequence may be cut into ``parts`` that run side by side; see split.py.
 """
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import to_ragged_indices
 
-from seqmix.ops.kernels.delta.chunks import BETA, READ, RECALL, WRITE, factor, fade_of
+from seqmix.ops.kernels.delta.chunks import BETA, FACTORS, READ, RECALL, WRITE, fade_of
 from seqmix.ops.kernels.delta.layout import sequence_span
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.tiles import (
-    Pointer,
-    Scalar,
-    Tile,
-    block,
-    cells,
-    load_rows,
-    product,
-    program,
-    store_rows,
-)
+from seqmix.ops.kernels.tiles import Descriptor, Pointer, Scalar, Tile, product, program
+
+
+@triton.jit
+def _load(source: Descriptor, place: tl.tuple, column: Scalar) -> Tile:
+    tile = source.load([place[0], place[1], place[2], column])
+    return tile.reshape(tile.shape[2], tile.shape[3])
+
+
+@triton.jit
+def _store(target: Descriptor, place: tl.tuple, column: Scalar, transposed: Tile) -> None:
+    tile = tl.trans(transposed.to(target.dtype))
+    target.store([place[0], place[1], place[2], column], tile.reshape(1, 1, tile.shape[0], tile.shape[1]))
+
+
+@triton.jit
+def _factor(factor_rows: Descriptor, index: Scalar, ROW: tl.constexpr) -> Tile:
+    return factor_rows.load([index * FACTORS + ROW, 0])
 
 
 @triton.jit
@@ -50,21 +59,25 @@ def _part(
     share = tl.cdiv(tl.cdiv(end - start, CHUNK), parts)
     before = index // heads % parts * share
     start += before * CHUNK
-    return first_slot + before, tl.maximum(tl.minimum(end - start, share * CHUNK), 0).to(tl.int32), start
+    tokens = tl.maximum(tl.minimum(end - start, share * CHUNK), 0)
+    return (first_slot + before).to(tl.int32), tokens.to(tl.int32), start.to(tl.int32)
 
 
 @kernel
 def scan_forward(
-    q: Pointer,
-    k: Pointer,
-    v: Pointer,
-    chunks: tl.tuple,
+    q: Descriptor,
+    k: Descriptor,
+    v: Descriptor,
+    mixing: Descriptor,
+    scores: Descriptor,
+    factor_rows: Descriptor,
+    factors: Pointer,
     boundaries: Pointer,
     initial: Pointer,
     final: Pointer,
-    out: Pointer,
-    states: Pointer,
-    updates: Pointer,
+    out: Descriptor,
+    states: Descriptor,
+    updates: Descriptor,
     parts: Scalar,
     length: Scalar,
     heads: Scalar,
@@ -83,40 +96,39 @@ def scan_forward(
     which get no values, as the identity.
     """
     tile, sequence_head = program(WIDTH // TILE)
-    channel, head = tile * TILE, sequence_head % heads
+    channel, head = tile * TILE, (sequence_head % heads).to(tl.int32)
     first_slot, tokens, start = _part(boundaries, sequence_head, length, heads, parts, CHUNK)
     if initial is None:
         state = tl.where((channel - V + tl.arange(0, TILE))[:, None] == tl.arange(0, K)[None, :], 1.0, 0.0)
     else:
         state = tl.load(state_cells(initial, sequence_head, channel, K, WIDTH, TILE))
 
+    # Channels past V load from beyond the last head, where there are only zeros.
+    key_column, value_column = head // shared * K, tl.where(channel < V, head * V + channel, heads * V)
     for chunk in tl.range(0, tl.cdiv(tokens, CHUNK), num_stages=STAGES):
-        index = (first_slot + chunk) * heads + head
-        live = chunk * CHUNK + tl.arange(0, CHUNK) < tokens
-        row = (start + chunk * CHUNK) * heads + head
-        key_row = (start + chunk * CHUNK) * (heads // shared) + head // shared
-        keys = load_rows(k, key_row, heads // shared, live, K)
-        values = tl.trans(load_rows(v + channel, row, heads, live & (channel < V), V, TILE))
-        mixing = tl.load(block(chunks.mixing, index, CHUNK, CHUNK))
-        beta = tl.load(factor(chunks.factors, index, BETA, CHUNK))
-        recall = tl.load(factor(chunks.factors, index, RECALL, CHUNK))
-        write = tl.load(factor(chunks.factors, index, WRITE, CHUNK))
+        index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
+        keys = _load(k, place, key_column)
+        values = tl.trans(_load(v, place, value_column))
 
-        surprise = values - recall[None, :] * product(state, tl.trans(keys), None, PRECISION)
-        update = product(beta[None, :] * surprise, tl.trans(mixing), None, PRECISION)
-        if out is not None:
-            queries = load_rows(q, key_row, heads // shared, live, K)
-            scores = tl.load(block(chunks.scores, index, CHUNK, CHUNK))
-            read = tl.load(factor(chunks.factors, index, READ, CHUNK))
-            result = read[None, :] * product(state, tl.trans(queries), None, PRECISION)
-            result = product(update, tl.trans(scores), result, PRECISION).to(out.dtype.element_ty)
-            store_rows(out + channel, row, heads, live, V, tl.trans(result))
-        if states is not None:
-            tl.store(cells(states + (index * V + channel) * K, K, TILE, K), state)
-            tl.store(cells(updates + (index * V + channel) * CHUNK, CHUNK, TILE, CHUNK), update)
-        state = product(
-            write[None, :] * update, keys, state * fade_of(chunks.factors, index, CHUNK), PRECISION
+        surprise = values - _factor(factor_rows, index, RECALL) * product(
+            state, tl.trans(keys), None, PRECISION
         )
+        update = product(
+            _factor(factor_rows, index, BETA) * surprise,
+            tl.trans(mixing.load([index * CHUNK, 0])),
+            None,
+            PRECISION,
+        )
+        if out is not None:
+            queries = _load(q, place, key_column)
+            result = _factor(factor_rows, index, READ) * product(state, tl.trans(queries), None, PRECISION)
+            result = product(update, tl.trans(scores.load([index * CHUNK, 0])), result, PRECISION)
+            _store(out, place, value_column, result)
+        if states is not None:
+            states.store([index * V + channel, 0], state.to(states.dtype))
+            _store(updates, place, value_column, update)
+        state *= fade_of(factors, index, CHUNK)
+        state = product(_factor(factor_rows, index, WRITE) * update, keys, state, PRECISION)
 
     if final is not None:
         tl.store(state_cells(final, sequence_head, channel, K, WIDTH, TILE), state)
@@ -124,15 +136,18 @@ def scan_forward(
 
 @kernel
 def scan_backward(
-    q: Pointer,
-    k: Pointer,
-    d_out: Pointer,
-    chunks: tl.tuple,
+    q: Descriptor,
+    k: Descriptor,
+    d_out: Descriptor,
+    mixing: Descriptor,
+    scores: Descriptor,
+    factor_rows: Descriptor,
+    factors: Pointer,
     boundaries: Pointer,
     d_final: Pointer,
     d_initial: Pointer,
-    d_states: Pointer,
-    solved: Pointer,
+    d_states: Descriptor,
+    solved: Descriptor,
     parts: Scalar,
     length: Scalar,
     heads: Scalar,
@@ -146,39 +161,32 @@ def scan_backward(
 ) -> None:
     """Write ``d_initial`` and, if ``d_states`` is given, the gradient of each chunk's outgoing state and F."""
     tile, sequence_head = program(V // TILE)
-    channel, head = tile * TILE, sequence_head % heads
+    channel, head = tile * TILE, (sequence_head % heads).to(tl.int32)
     first_slot, tokens, start = _part(boundaries, sequence_head, length, heads, parts, CHUNK)
     if d_final is None:
         d_state = tl.zeros([TILE, K], tl.float32)
     else:
         d_state = tl.load(state_cells(d_final, sequence_head, channel, K, V, TILE))
 
+    key_column, value_column = head // shared * K, head * V + channel
     count = tl.cdiv(tokens, CHUNK)
     for done in tl.range(0, count, num_stages=STAGES):
         chunk = count - 1 - done
-        index = (first_slot + chunk) * heads + head
-        live = chunk * CHUNK + tl.arange(0, CHUNK) < tokens
-        row = (start + chunk * CHUNK) * heads + head
-        key_row = (start + chunk * CHUNK) * (heads // shared) + head // shared
-        queries = load_rows(q, key_row, heads // shared, live, K)
-        keys = load_rows(k, key_row, heads // shared, live, K)
-        upstream = tl.trans(load_rows(d_out + channel, row, heads, live, V, TILE))
-        mixing = tl.load(block(chunks.mixing, index, CHUNK, CHUNK))
-        scores = tl.load(block(chunks.scores, index, CHUNK, CHUNK))
-        erase = -tl.load(factor(chunks.factors, index, BETA, CHUNK)) * tl.load(
-            factor(chunks.factors, index, RECALL, CHUNK)
-        )
-        read = tl.load(factor(chunks.factors, index, READ, CHUNK))
-        write = tl.load(factor(chunks.factors, index, WRITE, CHUNK))
+        index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
+        keys = _load(k, place, key_column)
+        queries = _load(q, place, key_column)
+        upstream = tl.trans(_load(d_out, place, value_column))
 
-        d_update = write[None, :] * product(d_state, tl.trans(keys), None, PRECISION)
-        f = product(product(upstream, scores, d_update, PRECISION), mixing, None, PRECISION)
         if d_states is not None:
-            tl.store(cells(d_states + (index * V + channel) * K, K, TILE, K), d_state)
-            store_rows(solved + channel, row, heads, live, V, tl.trans(f.to(solved.dtype.element_ty)))
-        d_state = product(
-            read[None, :] * upstream, queries, d_state * fade_of(chunks.factors, index, CHUNK), PRECISION
-        )
-        d_state = product(erase[None, :] * f, keys, d_state, PRECISION)
+            d_states.store([index * V + channel, 0], d_state.to(d_states.dtype))
+        d_update = _factor(factor_rows, index, WRITE) * product(d_state, tl.trans(keys), None, PRECISION)
+        d_update = product(upstream, scores.load([index * CHUNK, 0]), d_update, PRECISION)
+        f = product(d_update, mixing.load([index * CHUNK, 0]), None, PRECISION)
+        if solved is not None:
+            _store(solved, place, value_column, f)
+        erase = -_factor(factor_rows, index, BETA) * _factor(factor_rows, index, RECALL)
+        d_state *= fade_of(factors, index, CHUNK)
+        d_state = product(_factor(factor_rows, index, READ) * upstream, queries, d_state, PRECISION)
+        d_state = product(erase * f, keys, d_state, PRECISION)
 
     tl.store(state_cells(d_initial, sequence_head, channel, K, V, TILE), d_state)

@@ -6,7 +6,6 @@ part starts. No history is dropped, so this is exact with any decay or none.
 """
 
 import torch
-import triton
 import triton.language as tl
 
 from seqmix.ops.kernels.delta.scan import state_cells
@@ -23,7 +22,11 @@ def part_count(card: Card, formats: Formats, length: int, sequences: int, heads:
     parts = torch.sym_min(
         2 * card.multiprocessors // programs, length // (sequences * formats.chunk * _MIN_CHUNKS)
     )
-    worthwhile = 3 * programs <= card.multiprocessors and formats.key_size <= 128 and parts > 1
+    worthwhile = (
+        int(__import__("os").environ.get("XS", 3)) * programs <= card.multiprocessors
+        and formats.key_size <= 128
+        and parts > 1
+    )
     return torch.sym_min(parts, 32) if worthwhile else 1
 
 

@@ -8,20 +8,23 @@ Queries and keys have a kernel each, so that no sum needs an atomic and results 
 
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.path import ranges
-from seqmix.ops.kernels.path.attention import hide_keys, meet_keys, own_logits, stream
-from seqmix.ops.kernels.path.layout import KEYS, QUERIES, origin, product_index, token_row
+from seqmix.ops.kernels.path.attention import hide_keys, stream, visible_keys
+from seqmix.ops.kernels.path.layout import level_row, product_index, token_row
 from seqmix.ops.kernels.tiles import (
     Descriptor,
     Pointer,
     Scalar,
     block,
+    cells,
+    in_registers,
+    lag,
     load_rows,
+    narrow,
     product,
     program,
     store_rows,
@@ -33,20 +36,23 @@ class Rows(NamedTuple):
 
     log_totals: Tensor  # [B * HQ, padded] the logarithm of its denominator
     means: Tensor  # [B * HQ, padded] d_out . out
-    flow: Tensor | None  # [B * HQ, levels + 2, padded] filled for gate_gradient
+    flow: Tensor | None  # [B * HQ, levels + 1, padded] zeroed, and filled for gate_gradient
 
 
 @kernel
 def attend_dq(
     tree: tl.tuple,
+    diagonal: tl.tuple,
     context: tl.tuple,
     rows: tl.tuple,
     key_stream: Descriptor,
     value_stream: Descriptor,
+    gate_stream: Descriptor,
+    v: Pointer,
     d_out: Pointer,
     d_queries: Pointer,
+    d_diagonal: Pointer,
     scale: Scalar,
-    shared: Scalar,
     length: Scalar,
     padded: Scalar,
     levels: Scalar,
@@ -56,98 +62,91 @@ def attend_dq(
     V: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
-    TILE: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
-    """One tile of one query head. It also replaces ``tree.logits`` by their gradient, so it runs last."""
-    tile, head = program(padded // TILE)
-    start = padded - TILE - tile * TILE
-    token = start + tl.arange(0, TILE)
-    key_head = head // group
+    """One chunk of one query head. ``d_diagonal`` gets the gradient of the logits within the chunk."""
+    chunks = padded // CHUNK
+    place, head = program(chunks)
+    chunk, key_head = chunks - 1 - place, head // group
+    token = chunk * CHUNK + tl.arange(0, CHUNK)
+    row = token_row(head, chunk * CHUNK, length, heads * group)
+    upstream = load_rows(d_out, row, heads * group, token < length, V)
+    own_values = load_rows(v, token_row(key_head, chunk * CHUNK, length, heads), heads, token < length, V)
+    own_weights = tl.load(block(diagonal.weights, head * chunks + chunk, CHUNK, CHUNK))
     factor = ranges.logit_factor(context.longest, key_head, scale)
     boost = ranges.gradient_boost(context.longest, key_head)
-    bounds = context.bounds + tl.where(shared == 1, 0, head) * padded
-    first, lowest, highest = (
-        tl.load(bounds + token),
-        tl.load(bounds + start),
-        tl.load(bounds + start + TILE - 1),
-    )
-    upstream = load_rows(
-        d_out, token_row(head, start, length, heads * group), heads * group, token < length, V
-    )
+    first, seen_from, open_from = visible_keys(context.bounds, head, chunk, padded, CHUNK)
     log_total = tl.load(rows.log_totals + head * padded + token)
     mean = tl.load(rows.means + head * padded + token) * boost
+    share = tl.exp2(tl.load(diagonal.peaks + head * padded + token) - log_total)
+    # At 128 channels, two programs fit a multiprocessor only if their own tiles stay out of shared memory.
+    if K + V > 128:
+        upstream = in_registers(upstream)
 
-    flow = tl.zeros([TILE], tl.float32)
-    for offset in tl.static_range(0, TILE, STEP):
-        key = start + offset + tl.arange(0, STEP)
-        addresses, kept = own_logits(tree.logits + head * padded * CHUNK, token[:, None], key[None, :], CHUNK)
-        weights = tl.exp2(tl.load(addresses, kept, float("-inf")) - log_total[:, None])
-        d_weights = tl.dot(
-            upstream, tl.trans(stream(value_stream, key_head, start + offset, heads)), None, PRECISION
-        )
-        d_logits = weights * (d_weights * boost - mean[:, None])
-        tl.debug_barrier()  # Every warp has read the logits that are overwritten here.
-        tl.store(addresses, d_logits, kept)
-        if rows.flow is not None:
-            straddling = tl.where(token[:, None] > key[None, :], d_logits, 0.0)
-            flow += tl.sum(straddling, 1)
-            tl.store(
-                rows.flow + (head * (levels + 2) + levels) * padded + key, -tl.sum(straddling, 0) / boost
-            )
+    d_own = tl.dot(upstream, tl.trans(own_values), None, PRECISION) * boost - mean[:, None]
+    d_own *= share[:, None] * own_weights
+    tl.store(block(d_diagonal, head * chunks + chunk, CHUNK, CHUNK), d_own)
+    if rows.flow is not None:
+        straddling = tl.where(lag(CHUNK) > 0, d_own, 0.0)
+        flow = tl.sum(straddling, 1) - tl.sum(straddling, 0)
 
-    total = tl.zeros([TILE, K], tl.float32)
+    total = tl.zeros([CHUNK, K], tl.float32)
     for depth in range(levels):
         level = levels - 1 - depth
-        half = (start + TILE - 1) // CHUNK >> level
+        half = chunk >> level
+        left, midpoint = (half - 1) << level, half << level
         if half % 2 == 1:
-            midpoint, begin, open_from = meet_keys(start, lowest, highest, level, CHUNK, TILE, STEP)
-            right = token >= midpoint
-            query_row = origin(head, midpoint, level, padded, levels, QUERIES, CHUNK) + start
-            queries = load_rows(tree.queries, query_row, 1, right, K)
-            if half > 1:
-                left = tl.load(
-                    block(tree.products, product_index(key_head, half - 1, level, padded // CHUNK), K, K)
-                )
-                total = tl.where(right[:, None], product(total, left, None, PRECISION), total)
-            row = origin(key_head, midpoint, level, padded, levels, KEYS, CHUNK).to(tl.int32)
-            shift = -log_total
-            if context.gates is not None:
-                gates = context.gates + (head * levels + level) * padded
-                shift += tl.load(gates + token)
-            for position in range(begin, midpoint, STEP):
-                key = position + tl.arange(0, STEP)
-                keys = key_stream.load([row + position, 0])
-                logits = tl.dot(queries, tl.trans(keys), None, PRECISION)
-                d_weights = tl.dot(
-                    upstream, tl.trans(stream(value_stream, key_head, position, heads)), None, PRECISION
-                )
-                logits = logits * factor + shift[:, None]
+            query_row = level_row(head, chunk, level, padded, levels, CHUNK)
+            # Above the nearest level whose keys are all hidden, nothing has a gradient.
+            if seen_from < midpoint:
+                queries = tl.load(cells(tree.queries + query_row * K, K, CHUNK, K))
+                if seen_from < left:
+                    sibling = tl.load(
+                        block(tree.products, product_index(key_head, half - 1, level, chunks), K, K)
+                    )
+                    total = product(total, sibling, None, PRECISION)
+                if K + V > 128:
+                    queries = in_registers(queries)
+                key_row = level_row(key_head, left, level, padded, levels, CHUNK).to(tl.int32)
+                gate_row, shift = (head * levels + level).to(tl.int32), -log_total
                 if context.gates is not None:
-                    logits += tl.load(gates + key)[None, :]
-                if position < open_from:
-                    logits = hide_keys(logits, token, key, first, midpoint)
-                d_logits = tl.exp2(logits) * (d_weights * boost - mean[:, None])
-                if rows.flow is not None:
-                    flow += tl.sum(d_logits, 1)
-                total = tl.dot(d_logits.to(keys.dtype), keys, total, PRECISION)
-            store_rows(d_queries, query_row, 1, right, K, total)
+                    shift += tl.load(context.gates + (head * levels + level) * padded + token)
+                begin = tl.maximum(left, seen_from)
+                edge = tl.minimum(tl.maximum(left, open_from), midpoint)
+                for masked in tl.static_range(0 if context.bounds is None else 1, -1, -1):
+                    for other in range(begin if masked else edge, edge if masked else midpoint):
+                        keys = key_stream.load([key_row + (other - left) * CHUNK, 0])
+                        values = stream(value_stream, key_head, other, heads)
+                        logits = tl.dot(queries, tl.trans(keys), None, PRECISION)
+                        d_weights = tl.dot(upstream, tl.trans(values), None, PRECISION)
+                        logits = logits * factor + shift[:, None]
+                        if context.gates is not None:
+                            logits += gate_stream.load([gate_row, other * CHUNK])
+                        if masked:
+                            logits = hide_keys(logits, first, other)
+                        d_logits = tl.exp2(logits) * (d_weights * boost - mean[:, None])
+                        if rows.flow is not None:
+                            flow += tl.sum(d_logits, 1)
+                        total = tl.dot(d_logits.to(keys.dtype), keys, total, PRECISION)
+            tl.store(cells(d_queries + query_row * K, K, CHUNK, K), total)
     if rows.flow is not None:
-        tl.store(rows.flow + (head * (levels + 2) + levels + 1) * padded + token, flow / boost)
+        tl.store(rows.flow + (head * (levels + 1) + levels) * padded + token, flow / boost)
 
 
 @kernel
 def attend_dkv(
     tree: tl.tuple,
+    diagonal: tl.tuple,
     context: tl.tuple,
     rows: tl.tuple,
     query_stream: Descriptor,
     d_out_stream: Descriptor,
+    shift_stream: Descriptor,
+    mean_stream: Descriptor,
     v: Pointer,
+    d_out: Pointer,
     d_keys: Pointer,
     dv: Pointer,
     scale: Scalar,
-    shared: Scalar,
     length: Scalar,
     padded: Scalar,
     levels: Scalar,
@@ -157,80 +156,85 @@ def attend_dkv(
     V: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
-    TILE: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
-    """One tile of one key head, against every query head of its group. Logits are held as keys by queries."""
-    tile, head = program(padded // TILE)
-    start = tile * TILE
-    token = start + tl.arange(0, TILE)
+    """One chunk of one key head, against every query head of its group. Logits are held keys by queries.
+
+    ``shift_stream`` gives each query's log total, less its gate at each level if there are gates.
+    """
+    chunks = padded // CHUNK
+    chunk, head = program(chunks)
+    token = chunk * CHUNK + tl.arange(0, CHUNK)
+    row = token_row(head, chunk * CHUNK, length, heads)
+    values = load_rows(v, row, heads, token < length, V)
     factor = ranges.logit_factor(context.longest, head, scale)
     boost = ranges.gradient_boost(context.longest, head)
-    value_row = token_row(head, start, length, heads)
-    values = load_rows(v, value_row, heads, token < length, V)
 
-    d_values = tl.zeros([TILE, V], tl.float32)
+    d_values = tl.zeros([CHUNK, V], tl.float32)
+    seen_until = chunks if context.bounds is None else 0
     for member in range(group):
         query_head = head * group + member
-        for offset in tl.static_range(0, TILE, STEP):
-            query = start + offset + tl.arange(0, STEP)
-            addresses, kept = own_logits(
-                tree.logits + query_head * padded * CHUNK, query[None, :], token[:, None], CHUNK
-            )
-            log_total = tl.load(rows.log_totals + query_head * padded + query)
-            weights = tl.exp2(tl.load(addresses, kept, float("-inf")) - log_total[None, :])
-            upstream = stream(d_out_stream, query_head, start + offset, heads * group)
-            d_values = tl.dot(weights.to(upstream.dtype), upstream, d_values, PRECISION)
+        own_upstream = load_rows(d_out, row * group + member, heads * group, token < length, V)
+        own_weights = tl.load(block(diagonal.weights, query_head * chunks + chunk, CHUNK, CHUNK))
+        log_total = tl.load(rows.log_totals + query_head * padded + token)
+        share = tl.exp2(tl.load(diagonal.peaks + query_head * padded + token) - log_total)
+        own_weights = narrow(own_weights * share[:, None], own_upstream.dtype)
+        d_values = tl.dot(tl.trans(own_weights), own_upstream, d_values, PRECISION)
+        if context.bounds is not None:
+            last_stop = tl.load(context.bounds + query_head * padded + chunk * CHUNK + CHUNK - 1)
+            seen_until = tl.maximum(seen_until, tl.cdiv(last_stop, CHUNK))
 
-    total = tl.zeros([TILE, K], tl.float32)
+    total = tl.zeros([CHUNK, K], tl.float32)
     for depth in range(levels):
         level = levels - 1 - depth
-        half = start // CHUNK >> level
-        midpoint = ((half + 1) << level) * CHUNK
-        if (half % 2 == 0) & (midpoint < padded):
-            left = token < midpoint
-            node_end = midpoint + (CHUNK << level)
-            key_row = origin(head, midpoint, level, padded, levels, KEYS, CHUNK) + start
-            keys = load_rows(tree.keys, key_row, 1, left, K)
-            if node_end < padded:
-                right = tl.load(
-                    block(tree.products, product_index(head, half + 1, level, padded // CHUNK), K, K)
-                )
-                total = tl.where(left[:, None], product(total, tl.trans(right), None, PRECISION), total)
-            for member in range(group):
-                query_head = head * group + member
-                bounds = context.bounds + tl.where(shared == 1, 0, query_head) * padded
-                open_until = tl.where(midpoint < start + TILE, midpoint, tl.load(bounds + start))
-                end = tl.minimum(tl.minimum(node_end, padded), tl.load(bounds + start + TILE - 1))
-                stop = tl.where(left, tl.load(bounds + token), midpoint)
-                row = origin(query_head, midpoint, level, padded, levels, QUERIES, CHUNK).to(tl.int32)
-                if context.gates is not None:
-                    gates = context.gates + (query_head * levels + level) * padded
-                    key_gates = tl.load(gates + token)
-                flow = tl.zeros([TILE], tl.float32)
-                for position in range(midpoint, end, STEP):
-                    query = position + tl.arange(0, STEP)
-                    shift = -tl.load(rows.log_totals + query_head * padded + query)
-                    mean = tl.load(rows.means + query_head * padded + query) * boost
-                    queries = query_stream.load([row + position, 0])
-                    upstream = stream(d_out_stream, query_head, position, heads * group)
-                    logits = tl.dot(keys, tl.trans(queries), None, PRECISION)
-                    d_weights = tl.dot(values, tl.trans(upstream), None, PRECISION)
+        half = chunk >> level
+        midpoint, right_end = (half + 1) << level, (half + 2) << level
+        if (half % 2 == 0) & (midpoint < chunks):
+            key_row = level_row(head, chunk, level, padded, levels, CHUNK)
+            if midpoint < seen_until:
+                keys = tl.load(cells(tree.keys + key_row * K, K, CHUNK, K))
+                if right_end < seen_until:
+                    sibling = tl.load(
+                        block(tree.products, product_index(head, half + 1, level, chunks), K, K)
+                    )
+                    total = product(total, tl.trans(sibling), None, PRECISION)
+                for member in range(group):
+                    query_head = head * group + member
+                    end = tl.minimum(right_end, seen_until)
+                    edge = end
+                    if context.bounds is not None:
+                        stops = context.bounds + query_head * padded + chunk * CHUNK
+                        end = tl.minimum(end, tl.cdiv(tl.load(stops + CHUNK - 1), CHUNK))
+                        edge = tl.maximum(tl.minimum(end, tl.load(stops) // CHUNK), midpoint)
+                    query_row = level_row(query_head, midpoint, level, padded, levels, CHUNK).to(tl.int32)
+                    shift_row = query_head.to(tl.int32)
                     if context.gates is not None:
-                        logits = (
-                            logits * factor + (shift + tl.load(gates + query))[None, :] + key_gates[:, None]
-                        )
-                    else:
-                        logits = logits * factor + shift[None, :]
-                    if position + STEP > open_until:
-                        logits = tl.where(query[None, :] < stop[:, None], logits, float("-inf"))
-                    weights = tl.exp2(logits)
-                    d_logits = weights * (d_weights * boost - mean[None, :])
+                        shift_row = shift_row * levels + level
+                        key_gates = tl.load(context.gates + (query_head * levels + level) * padded + token)
+                    flow = tl.zeros([CHUNK], tl.float32)
+                    for masked in tl.static_range(1 if context.bounds is None else 2):
+                        for other in range(edge if masked else midpoint, end if masked else edge):
+                            queries = query_stream.load([query_row + (other - midpoint) * CHUNK, 0])
+                            upstream = stream(d_out_stream, query_head, other, heads * group)
+                            logits = tl.dot(keys, tl.trans(queries), None, PRECISION) * factor
+                            logits -= shift_stream.load([shift_row, other * CHUNK])
+                            if context.gates is not None:
+                                logits += key_gates[:, None]
+                            if masked:
+                                stop = tl.load(stops + tl.arange(0, CHUNK)) - other * CHUNK
+                                logits = tl.where(
+                                    tl.arange(0, CHUNK)[None, :] < stop[:, None], logits, float("-inf")
+                                )
+                            weights = tl.exp2(logits)
+                            d_values = tl.dot(weights.to(upstream.dtype), upstream, d_values, PRECISION)
+                            d_weights = tl.dot(values, tl.trans(upstream), None, PRECISION)
+                            mean = mean_stream.load([query_head.to(tl.int32), other * CHUNK])
+                            d_logits = weights * (d_weights * boost - mean * boost)
+                            if rows.flow is not None:
+                                flow -= tl.sum(d_logits, 1)
+                            total = tl.dot(d_logits.to(queries.dtype), queries, total, PRECISION)
                     if rows.flow is not None:
-                        flow += tl.sum(d_logits, 1)
-                    d_values = tl.dot(weights.to(upstream.dtype), upstream, d_values, PRECISION)
-                    total = tl.dot(d_logits.to(queries.dtype), queries, total, PRECISION)
-                if rows.flow is not None:
-                    tl.store(rows.flow + (query_head * (levels + 2) + level) * padded + token, -flow / boost)
-            store_rows(d_keys, key_row, 1, left, K, total)
-    store_rows(dv, value_row, heads, token < length, V, d_values)
+                        tl.store(
+                            rows.flow + (query_head * (levels + 1) + level) * padded + token, flow / boost
+                        )
+            tl.store(cells(d_keys + key_row * K, K, CHUNK, K), total)
+    store_rows(dv, row, heads, token < length, V, d_values)

@@ -2,15 +2,15 @@
 
 With dQ*, dK*, dP and dS the gradients of the carried queries, carried keys, product and logits:
 
-    dU = -W dP' - A' dQ*        dC = -W dK*' - A' dS        dA = -lower(dQ* U' + dS C')
-    F_U = X' dU                 F_C = X' dC                 dB = strict_lower(diag(beta) F_C)
+    F_U = -(A X)' dQ* - (X' W) dP'        dA = -lower(dQ* U' + dS C')
+    F_C = -(A X)' dS  - (X' W) dK*'       dB = strict_lower(diag(beta) F_C)
 
     dQ = dQ* + dS K + dA W
     dK = dK* + dS' Q + dB' W
     dW = diag(beta) F_U + dB K + dA' Q - U dP - C dK*  +  what the solve gives
 
-bfloat16 products would put ``dbeta`` 10% off on nearly parallel ``w``. So queries and keys are scaled to unit
-length at most, the incoming gradients by one power of two for the chunk, and the products run in float16.
+On nearly parallel ``w`` a product with ``X`` is a sum of large terms that cancel, and bfloat16 would ruin it. So
+``X`` only ever meets bounded tiles, in float16. The results are rounded to meet the gradients in bfloat16.
 """
 
 import triton
@@ -19,16 +19,17 @@ import triton.language as tl
 from seqmix.ops.kernels.householder import solve_backward
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.path import ranges
-from seqmix.ops.kernels.path.chunks import apply_solve, load_reflections
-from seqmix.ops.kernels.path.layout import KEYS, QUERIES, leaf_row, token_row
+from seqmix.ops.kernels.path.chunks import load_scaled, prefetch_chunk
+from seqmix.ops.kernels.path.layout import KEYS, QUERIES, leaf_row, real_tokens, token_row
 from seqmix.ops.kernels.tiles import (
     Pointer,
     Scalar,
-    Tile,
     block,
     lag,
     load_rows,
-    power_of_two,
+    narrow,
+    prefetch_block,
+    prefetch_rows,
     program,
     store_rows,
     store_scalars,
@@ -36,18 +37,9 @@ from seqmix.ops.kernels.tiles import (
 
 
 @triton.jit
-def _largest(x: Tile) -> Scalar:
-    return tl.max(tl.abs(x.to(tl.float32)))
-
-
-@triton.jit
-def _scaled(x: Tile, factor: Scalar, DTYPE: tl.constexpr) -> Tile:
-    return (x.to(tl.float32) * factor).to(DTYPE)
-
-
-@triton.jit
 def _query_gradients(
     d_tree: tl.tuple,
+    d_diagonal: Pointer,
     query_head: Scalar,
     chunk: Scalar,
     padded: Scalar,
@@ -55,17 +47,18 @@ def _query_gradients(
     K: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tuple:
-    """dQ* and dS of one query head, as stored."""
+    """dQ* and dS of one query head."""
     row, needed = leaf_row(query_head, chunk, padded, levels, QUERIES, CHUNK)
-    d_logits = tl.load(block(d_tree.logits, query_head * (padded // CHUNK) + chunk, CHUNK, CHUNK))
+    d_logits = tl.load(block(d_diagonal, query_head * (padded // CHUNK) + chunk, CHUNK, CHUNK))
     return load_rows(d_tree.queries, row, 1, needed, K), d_logits
 
 
 @kernel
 def chunk_backward(
     inputs: tl.tuple,
-    inverses: Pointer,
+    reflections: tl.tuple,
     d_tree: tl.tuple,
+    d_diagonal: Pointer,
     dq: Pointer,
     dk: Pointer,
     dw: Pointer,
@@ -80,83 +73,86 @@ def chunk_backward(
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """One chunk of one key head. The group is passed over several times, to keep few sums alive at once."""
-    DTYPE: tl.constexpr = inverses.dtype.element_ty
-    chunk, head = program(padded // CHUNK)
-    index = head * (padded // CHUNK) + chunk
-    token = chunk * CHUNK + tl.arange(0, CHUNK)
-    inside = token < length
-    real = inside & (tl.load(inputs.first + token) <= token)
-    row = token_row(head, chunk * CHUNK, length, heads)
-
+    """One chunk of one key head. The group is passed over three times, to keep few sums alive at once."""
+    BOUNDED: tl.constexpr = reflections.w.dtype.element_ty
+    DTYPE: tl.constexpr = d_diagonal.dtype.element_ty
+    chunks = padded // CHUNK
+    chunk, head = program(chunks)
+    index, token = head * chunks + chunk, chunk * CHUNK + tl.arange(0, CHUNK)
+    row, inside = token_row(head, chunk * CHUNK, length, heads), token < length
     key_row, keys_needed = leaf_row(head, chunk, padded, levels, KEYS, CHUNK)
-    d_keys = load_rows(d_tree.keys, key_row, 1, keys_needed, K)
-    d_product = tl.load(block(d_tree.products, index, K, K))
-    largest = tl.maximum(_largest(d_keys), _largest(d_product) / ranges.REACH) / ranges.REACH
+    prefetch_chunk(inputs, reflections, index, row, inside, heads, group, K)
     for member in range(group):
-        d_queries, d_logits = _query_gradients(d_tree, head * group + member, chunk, padded, levels, K, CHUNK)
-        largest = tl.maximum(largest, tl.maximum(_largest(d_queries) / ranges.REACH, _largest(d_logits)))
-    size, shrink = power_of_two(largest / 2)
-    d_keys = _scaled(d_keys, shrink / ranges.REACH, DTYPE)
-    d_product = _scaled(d_product, shrink / (ranges.REACH * ranges.REACH), DTYPE)
-    restore = ranges.logit_unit(inputs.longest, head, scale) * (
-        size / ranges.gradient_boost(inputs.longest, head)
-    )
-    query_scale = ranges.query_unit(inputs.longest, head, scale)
-    key_scale = 1 / ranges.unit(inputs.longest, head, ranges.K)
+        query_row, needed = leaf_row(head * group + member, chunk, padded, levels, QUERIES, CHUNK)
+        prefetch_rows(d_tree.queries, query_row, 1, needed, K)
+        prefetch_block(d_diagonal, (head * group + member) * chunks + chunk, CHUNK, CHUNK)
+    prefetch_rows(d_tree.keys, key_row, 1, keys_needed, K)
+    prefetch_block(d_tree.products, index, K, K)
+    real = real_tokens(inputs.first, chunk * CHUNK, length, CHUNK)
+    query_scale, key_scale = ranges.tree_scales(inputs.longest, head, scale)
+    restore = ranges.logit_unit(inputs.longest, head, scale) / ranges.gradient_boost(inputs.longest, head)
 
-    w, beta, w_scale = load_reflections(inputs, row, heads, real, K, DTYPE)
-    keys = _scaled(load_rows(inputs.k, row, heads, real, K), key_scale, DTYPE)
-    inverse = tl.load(block(inverses, index, CHUNK, CHUNK))
-
-    # From here to dW, the names of dU, dC, F_U and F_C hold their negatives.
-    d_u = tl.dot(w, tl.trans(d_product), None, PRECISION)
-    d_c = tl.dot(w, tl.trans(d_keys), None, PRECISION)
+    # F_U, F_C, dA, dB, dW and dbeta are held negated.
+    w = tl.load(block(reflections.w, index, CHUNK, K))
+    inverse = tl.load(block(reflections.inverses, index, CHUNK, CHUNK))
+    f_u, f_c = tl.zeros([CHUNK, K], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     for member in range(group):
-        queries = _scaled(
-            load_rows(inputs.q, row * group + member, heads * group, real, K), query_scale, DTYPE
+        queries = load_scaled(inputs.q, row * group + member, heads * group, real, query_scale, K, BOUNDED)
+        a = narrow(tl.where(lag(CHUNK) >= 0, tl.dot(queries, tl.trans(w), None, PRECISION), 0.0), BOUNDED)
+        solved_a = narrow(tl.dot(tl.trans(inverse), tl.trans(a), None, PRECISION), DTYPE)
+        d_queries, d_logits = _query_gradients(
+            d_tree, d_diagonal, head * group + member, chunk, padded, levels, K, CHUNK
         )
-        d_queries, d_logits = _query_gradients(d_tree, head * group + member, chunk, padded, levels, K, CHUNK)
-        a_transposed = tl.where(lag(CHUNK) <= 0, tl.dot(w, tl.trans(queries), None, PRECISION), 0.0).to(DTYPE)
-        d_u = tl.dot(a_transposed, _scaled(d_queries, shrink / ranges.REACH, DTYPE), d_u, PRECISION)
-        d_c = tl.dot(a_transposed, _scaled(d_logits, shrink, DTYPE), d_c, PRECISION)
-    d_u, d_c = d_u.to(DTYPE), d_c.to(DTYPE)
+        f_u = tl.dot(solved_a, d_queries, f_u, PRECISION)
+        f_c = tl.dot(solved_a, d_logits, f_c, PRECISION)
+    solved_w = narrow(tl.dot(tl.trans(inverse), w, None, PRECISION), DTYPE)
+    d_keys = load_rows(d_tree.keys, key_row, 1, keys_needed, K)
+    f_c = narrow(tl.dot(solved_w, tl.trans(d_keys), f_c, PRECISION), DTYPE)
+    d_product = tl.load(block(d_tree.products, index, K, K))
+    f_u = narrow(tl.dot(solved_w, tl.trans(d_product), f_u, PRECISION), DTYPE)
 
-    u, c, overlap = apply_solve(inverse, w, beta, keys, PRECISION)
-    f_c = tl.dot(tl.trans(inverse), d_c, None, PRECISION)
-    d_beta = tl.sum(f_c * overlap, 1)
-    d_b = tl.where(lag(CHUNK) > 0, beta[:, None] * f_c, 0.0).to(DTYPE)
-    pairs = tl.dot(f_c.to(DTYPE), tl.trans(c), None, PRECISION)
-    f_u = tl.dot(tl.trans(inverse), d_u, None, PRECISION)
-    d_beta += tl.sum(f_u * w, 1)
-    pairs = tl.dot(f_u.to(DTYPE), tl.trans(u), pairs, PRECISION)
+    beta = tl.load(reflections.beta + head * padded + token)
+    keys = load_scaled(inputs.k, row, heads, real, key_scale, K, BOUNDED)
+    b = tl.where(lag(CHUNK) > 0, tl.dot(w, tl.trans(keys), None, PRECISION), 0.0)
+    d_beta = tl.sum(f_c * b, 1)
+    c = narrow(tl.dot(inverse, narrow(beta[:, None] * b, BOUNDED), None, PRECISION), DTYPE)
+    pairs = tl.dot(f_c, tl.trans(c), None, PRECISION)
+    d_b = narrow(tl.where(lag(CHUNK) > 0, (beta * key_scale)[:, None] * f_c, 0.0), DTYPE)
+    t = narrow(inverse * beta[None, :], BOUNDED)
+    u = narrow(tl.dot(t, w, None, PRECISION), DTYPE)
+    pairs = tl.dot(f_u, tl.trans(u), pairs, PRECISION)
     d_gram, d_beta_solve = solve_backward(pairs, tl.dot(w, tl.trans(w), None, PRECISION), beta)
-    store_scalars(dbeta, row, heads, inside, (d_beta + d_beta_solve) * (-restore / (w_scale * w_scale)))
+    d_gram = narrow(d_gram, DTYPE)
 
-    d_w = tl.dot(d_gram.to(DTYPE), w, beta[:, None] * f_u, PRECISION)
-    d_w = tl.dot(d_b, keys, d_w, PRECISION)
-    d_w = tl.dot(u, d_product, d_w, PRECISION)
-    d_w = tl.dot(c, d_keys, d_w, PRECISION)
+    # From here Q and K are used as given, and their scales go into dA and dB.
+    tl.debug_barrier()
+    w = tl.load(block(reflections.w, index, CHUNK, K)).to(DTYPE)
+    d_beta += d_beta_solve + tl.sum(
+        tl.where(lag(CHUNK) == 0, tl.dot(f_u, tl.trans(w), None, PRECISION), 0.0), 1
+    )
+    w_scale = tl.load(reflections.scales + head * padded + token)
+    store_scalars(dbeta, row, heads, inside, d_beta * (-restore / (w_scale * w_scale)))
+    d_w = tl.dot(c, d_keys, tl.dot(u, d_product, beta[:, None] * f_u, PRECISION), PRECISION)
+    keys = load_rows(inputs.k, row, heads, real, K).to(DTYPE)
+    d_w = tl.dot(d_b, keys, tl.dot(d_gram, w, d_w, PRECISION), PRECISION)
     for member in range(group):
-        query_row = row * group + member
-        queries = _scaled(load_rows(inputs.q, query_row, heads * group, real, K), query_scale, DTYPE)
-        d_queries, d_logits = _query_gradients(d_tree, head * group + member, chunk, padded, levels, K, CHUNK)
-        d_queries, d_logits = (
-            _scaled(d_queries, shrink / ranges.REACH, DTYPE),
-            _scaled(d_logits, shrink, DTYPE),
+        d_queries, d_logits = _query_gradients(
+            d_tree, d_diagonal, head * group + member, chunk, padded, levels, K, CHUNK
         )
         d_a = tl.dot(d_logits, tl.trans(c), tl.dot(d_queries, tl.trans(u), None, PRECISION), PRECISION)
-        d_a = tl.where(lag(CHUNK) >= 0, d_a, 0.0).to(DTYPE)
+        d_a = narrow(tl.where(lag(CHUNK) >= 0, d_a * query_scale, 0.0), DTYPE)
+        queries = narrow(load_rows(inputs.q, row * group + member, heads * group, real, K), DTYPE)
         d_w = tl.dot(tl.trans(d_a), queries, d_w, PRECISION)
-        d_q = tl.dot(d_logits, keys, tl.dot(-d_a, w, None, PRECISION), PRECISION) + d_queries
-        store_rows(dq, query_row, heads * group, inside, K, d_q * (restore * query_scale))
+        d_q = (tl.dot(d_logits, keys, None, PRECISION) * key_scale + d_queries) * -query_scale
+        store_rows(
+            dq, row * group + member, heads * group, inside, K, tl.dot(d_a, w, d_q, PRECISION) * -restore
+        )
     store_rows(dw, row, heads, inside, K, d_w * (-restore * w_scale)[:, None])
 
-    d_k = d_keys - tl.dot(tl.trans(d_b), w, None, PRECISION)
+    d_k = tl.zeros([CHUNK, K], tl.float32)
     for member in range(group):
-        queries = _scaled(
-            load_rows(inputs.q, row * group + member, heads * group, real, K), query_scale, DTYPE
-        )
-        d_queries, d_logits = _query_gradients(d_tree, head * group + member, chunk, padded, levels, K, CHUNK)
-        d_k = tl.dot(tl.trans(_scaled(d_logits, shrink, DTYPE)), queries, d_k, PRECISION)
-    store_rows(dk, row, heads, inside, K, d_k * (restore * key_scale))
+        d_logits = tl.load(block(d_diagonal, (head * group + member) * chunks + chunk, CHUNK, CHUNK))
+        queries = narrow(load_rows(inputs.q, row * group + member, heads * group, real, K), DTYPE)
+        d_k = tl.dot(tl.trans(d_logits), queries, d_k, PRECISION)
+    d_k = (d_k * query_scale + load_rows(d_tree.keys, key_row, 1, keys_needed, K)) * -key_scale
+    store_rows(dk, row, heads, inside, K, tl.dot(tl.trans(d_b), w, d_k, PRECISION) * -restore)

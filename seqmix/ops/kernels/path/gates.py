@@ -20,7 +20,7 @@ from torch import Tensor
 from seqmix.ops.kernels.decay import running_sum
 from seqmix.ops.kernels.launch import kernel, launch
 from seqmix.ops.kernels.path import ranges
-from seqmix.ops.kernels.path.layout import Sizes, token_row
+from seqmix.ops.kernels.path.layout import NO_PEAK, Sizes, real_tokens, token_row
 from seqmix.ops.kernels.settings import VECTOR
 from seqmix.ops.kernels.tiles import LOG2_E, Pointer, Scalar, Tile, load_scalars, program
 
@@ -42,7 +42,7 @@ def _total(
     before = tl.zeros([], tl.float64)
     for start in range(0, padded, TILE):
         token = start + tl.arange(0, TILE)
-        real = (token < length) & (tl.load(first + token, token < padded, 0) <= token)
+        real = real_tokens(first, start, length, TILE)
         total = before + running_sum(load_scalars(g, token_row(head, start, length, heads), heads, real))
         tl.store(totals + head * padded + token, total, token < padded)
         before = tl.sum(tl.where(token == start + TILE - 1, total, 0.0))
@@ -77,17 +77,19 @@ def split_gates(g: Tensor, first: Tensor, sizes: Sizes, chunk: int) -> tuple[Ten
     return totals, gates
 
 
-def first_unpruned(totals: Tensor, first: Tensor, longest: Tensor, scale: float, sizes: Sizes) -> Tensor:
+def first_unpruned(totals: Tensor, first: Tensor, longest: Tensor, peaks: Tensor, scale: float) -> Tensor:
     """Raise each query's first visible key past those that the gate has emptied: ``[B * HQ, padded]``.
 
-    If ``U`` bounds the logits before the gate, keys whose gate is below ``-2 U - ln T - 10`` are negligible
-    beside the query's own key (arXiv 2504.06949).
+    If no logit exceeds ``U`` before the gate and every query has one of at least ``L``, keys whose gate is
+    below ``L - U - ln T - 10`` are negligible. arXiv 2504.06949 takes ``L = -U``; the ``peaks`` of the chunks'
+    own logits give a higher one.
     """
-    bound = longest[:, ranges.Q.value] * longest[:, ranges.K.value] * (2 * abs(scale) * LOG2_E.value)
-    depth = bound + (math.log(sizes.length) + _PRUNING_MARGIN) * LOG2_E.value
+    highest = longest[:, ranges.Q.value] * longest[:, ranges.K.value] * (abs(scale) * LOG2_E.value)
+    lowest = torch.where(peaks > NO_PEAK.value, peaks, math.inf).amin(1)
+    margin = (math.log(totals.shape[1]) + _PRUNING_MARGIN) * LOG2_E.value
+    depth = (highest[:, None] - lowest.view(len(longest), -1)).clamp_(min=0) + margin
     fallen = -totals
-    limit = fallen.view(len(longest), -1) - depth[:, None]
-    return torch.searchsorted(fallen, limit.view_as(fallen), out_int32=True).clamp_(min=first)
+    return torch.searchsorted(fallen, fallen - depth.view(-1, 1), out_int32=True).clamp_(min=first)
 
 
 @triton.jit
@@ -119,7 +121,7 @@ def _gradient(
 
 
 def gate_gradient(flow: Tensor, first: Tensor, g: Tensor, sizes: Sizes) -> Tensor:
-    """``dg`` from ``flow [B * HQ, levels + 2, padded]``, the row sums and negated column sums of each level."""
+    """``dg`` from ``flow [B * HQ, levels + 1, padded]``, the row sums and negated column sums of each level."""
     batch, length, heads = g.shape
     dg = torch.empty_like(g)
     launch(

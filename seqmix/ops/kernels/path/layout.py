@@ -4,19 +4,24 @@ Level ``l`` joins halves of ``2^l`` chunks into nodes. Bit ``l`` of a chunk's nu
 in a right half its queries take part, in a left half its keys. So a level holds about half of the queries
 and half of the keys, node after node, and a query and a key of one node meet at the node's midpoint.
 
-The row is padded with zeros to whole attention tiles; ``padded`` is that length.
+The row is padded with zeros to an even number of chunks; ``padded`` is that length.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from seqmix.ops.kernels.settings import Formats
-from seqmix.ops.kernels.tiles import Scalar
+from seqmix.ops.kernels import settings
+from seqmix.ops.kernels.launch import launch
+from seqmix.ops.kernels.settings import Formats, PathSettings, Setting
+from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile
 
 _PADDING = 128
+
+# The peak of a query that sees no key, as padding does. It is finite, so differences of peaks are too.
+NO_PEAK = tl.constexpr(-1e30)
 
 QUERIES = tl.constexpr(1)
 KEYS = tl.constexpr(0)
@@ -32,13 +37,49 @@ class Sizes(NamedTuple):
     group: int  # query heads for each
 
 
+class Plan(NamedTuple):
+    """How one call is laid out and launched."""
+
+    batch: int
+    sizes: Sizes
+    formats: Formats
+    settings: PathSettings
+
+    @property
+    def chunks(self) -> int:
+        return self.sizes.padded // self.formats.chunk
+
+    @property
+    def key_heads(self) -> int:
+        """In the whole batch."""
+        return self.batch * self.sizes.heads
+
+    @property
+    def query_heads(self) -> int:
+        return self.key_heads * self.sizes.group
+
+    @property
+    def tree_rows(self) -> int:
+        """The rows that one head's queries or keys take: ``level_row`` at the end of the top level."""
+        top = self.sizes.levels - 1
+        return top * (self.sizes.padded // 2) + ((3 << top) >> 1) * self.formats.chunk
+
+    def launch(
+        self, function: Any, programs: int, setting: Setting, *arguments: Any, **constants: Any
+    ) -> None:
+        constants |= {
+            "K": self.formats.key_size,
+            "CHUNK": self.formats.chunk,
+            "PRECISION": self.formats.precision,
+        }
+        launch(function, programs, setting, *arguments, **constants)
+
+
 class Inputs(NamedTuple):
     """What the chunk kernels read."""
 
     q: Tensor
     k: Tensor
-    w: Tensor
-    beta: Tensor
     first: Tensor  # [padded] each token's first visible key
     longest: Tensor  # [B * H, 4] see ranges.py
 
@@ -49,23 +90,26 @@ class Tree(NamedTuple):
     queries: Tensor  # [B * HQ, slots * chunk, K] carried back to the midpoint
     keys: Tensor  # [B * H, slots * chunk, K] carried forward to it
     products: Tensor  # [B * H, 2 * chunks, K, K] the product of the reflections in each complete half
-    logits: Tensor  # [B * HQ, padded, chunk] within each chunk: base 2, gated and masked
+
+
+class Diagonal(NamedTuple):
+    """Each query's softmax over the keys of its own chunk, not yet divided by its total."""
+
+    weights: Tensor  # [B * HQ, padded, chunk] in the dtype of v
+    peaks: Tensor  # [B * HQ, padded] the logit, in base 2, that has weight 1
+    totals: Tensor  # [B * HQ, padded]
 
 
 def padded_length(length: int) -> int:
     return (length + _PADDING - 1) // _PADDING * _PADDING
 
 
-def sizes_of(q: Tensor, k: Tensor, formats: Formats) -> Sizes:
-    length, heads = k.shape[1:3]
+def plan_for(q: Tensor, k: Tensor, v: Tensor) -> Plan:
+    formats = settings.formats_for(q.dtype, k.shape[-1], v.shape[-1])
+    batch, length, heads, _ = k.shape
     padded = padded_length(length)
-    return Sizes(length, padded, (padded // formats.chunk - 1).bit_length(), heads, q.shape[2] // heads)
-
-
-def tree_rows(sizes: Sizes, chunk: int) -> int:
-    """The rows that one head's queries or keys take: ``level_row`` at the end of the top level."""
-    top = sizes.levels - 1
-    return top * (sizes.padded // 2) + ((3 << top) >> 1) * chunk
+    sizes = Sizes(length, padded, (padded // formats.chunk - 1).bit_length(), heads, q.shape[2] // heads)
+    return Plan(batch, sizes, formats, settings.path_settings(settings.card_of(q.device), formats))
 
 
 @triton.jit
@@ -77,21 +121,6 @@ def level_row(
     head_rows = top * (padded // 2) + ((3 << top) >> 1) * CHUNK
     slot = ((1 << level) >> 1) + (chunk >> (level + 1) << level) + (chunk & ((1 << level) - 1))
     return head * head_rows + (level * (padded // 2) + slot * CHUNK)
-
-
-@triton.jit
-def origin(
-    head: Scalar,
-    midpoint: Scalar,
-    level: Scalar,
-    padded: Scalar,
-    levels: Scalar,
-    SIDE: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> Scalar:
-    """What to add to a token to get its row, for the queries or keys of the node with this midpoint."""
-    start = midpoint if SIDE == QUERIES else midpoint - (CHUNK << level)
-    return level_row(head, start // CHUNK, level, padded, levels, CHUNK) - start
 
 
 @triton.jit
@@ -115,6 +144,13 @@ def leaf_row(
     """The row at which a chunk's queries or keys enter the tree, and a mask that is false if they never do."""
     level, needed = next_level(chunk, 0, padded // CHUNK, levels, SIDE)
     return level_row(head, chunk, level, padded, levels, CHUNK), tl.full([CHUNK], 1, tl.int1) & needed
+
+
+@triton.jit
+def real_tokens(first: Pointer, start: Scalar, length: Scalar, COUNT: tl.constexpr) -> Tile:
+    """Which of the tokens from ``start`` are not padding."""
+    token = start + tl.arange(0, COUNT)
+    return (token < length) & (tl.load(first + token, token < length, 0) <= token)
 
 
 @triton.jit

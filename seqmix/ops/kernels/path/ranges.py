@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seqmix.ops.kernels.launch import kernel, launch
-from seqmix.ops.kernels.path.layout import Sizes, token_row
+from seqmix.ops.kernels.path.layout import Sizes, real_tokens, token_row
 from seqmix.ops.kernels.settings import ROWS
 from seqmix.ops.kernels.tiles import LOG2_E, Pointer, Scalar, load_rows, power_of_two, program
 
@@ -25,25 +25,26 @@ REACH = tl.constexpr(2.0**12)
 def unit(longest: Pointer, head: Scalar, COLUMN: tl.constexpr) -> Scalar:
     """A power of two that no vector of this kind exceeds in length, for a key head."""
     length = tl.load(longest + head * 4 + COLUMN)
-    return 2 * power_of_two(tl.where(length > 0, tl.maximum(length, 2.0**-56), 1.0))[0]
+    return 2 * power_of_two(tl.where(length > 0, tl.maximum(length, 2.0**-50), 1.0))[0]
 
 
 @triton.jit
-def query_unit(longest: Pointer, head: Scalar, scale: Scalar) -> Scalar:
-    """``1 / unit`` of the queries with the sign of ``scale``, so that the factor on logits is positive."""
-    return tl.where(scale > 0, 1.0, tl.where(scale < 0, -1.0, 0.0)) / unit(longest, head, Q)
+def tree_scales(longest: Pointer, head: Scalar, scale: Scalar) -> tl.tuple:
+    """What queries and keys are multiplied by. Queries take the sign of ``scale``."""
+    sign = tl.where(scale > 0, 1.0, tl.where(scale < 0, -1.0, 0.0))
+    return sign * REACH / unit(longest, head, Q), 1 / unit(longest, head, K) * REACH
 
 
 @triton.jit
 def logit_unit(longest: Pointer, head: Scalar, scale: Scalar) -> Scalar:
-    """The logit of a query and a key whose product, in their units, is 1."""
-    return tl.abs(scale) * unit(longest, head, Q) * unit(longest, head, K)
+    """From a product of the tree's vectors to a logit."""
+    return tl.abs(scale) * (unit(longest, head, Q) / REACH) * (unit(longest, head, K) / REACH)
 
 
 @triton.jit
 def logit_factor(longest: Pointer, head: Scalar, scale: Scalar) -> Scalar:
-    """From a product of the tree's vectors to a logit in base 2. Never 0, so ``-inf`` survives it."""
-    return tl.maximum(logit_unit(longest, head, scale) * (LOG2_E / (REACH * REACH)), 2.0**-120)
+    """``logit_unit`` in base 2. Never 0, so that ``-inf`` survives it."""
+    return tl.maximum(logit_unit(longest, head, scale) * LOG2_E, 2.0**-120)
 
 
 @triton.jit
@@ -69,7 +70,7 @@ def _measure(
 ) -> None:
     tile, head = program(padded // TILE)
     token = tile * TILE + tl.arange(0, TILE)
-    real = (token < length) & (tl.load(first + token) <= token)
+    real = real_tokens(first, tile * TILE, length, TILE)
     row = token_row(head, tile * TILE, length, heads)
     vectors = load_rows(x, row, heads, real, WIDTH).to(tl.float32)
     if other is not None:

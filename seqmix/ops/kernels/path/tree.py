@@ -13,14 +13,24 @@ The gradients of the queries and keys come down inside the attention kernels.
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.path.layout import KEYS, QUERIES, leaf_row, level_row, next_level, product_index
+from seqmix.ops.kernels.path.layout import (
+    KEYS,
+    QUERIES,
+    Plan,
+    Tree,
+    leaf_row,
+    level_row,
+    next_level,
+    product_index,
+)
 from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, block, cells, load_rows, program, store_rows
 
 
 @kernel
-def join(
+def _join(
     products: Pointer,
     level: Scalar,
     padded: Scalar,
@@ -42,7 +52,7 @@ def join(
 
 
 @kernel
-def carry(
+def _carry(
     vectors: Pointer,
     products: Pointer,
     padded: Scalar,
@@ -69,6 +79,18 @@ def carry(
             store_rows(vectors, level_row(head, chunk, above, padded, levels, CHUNK), 1, needed, K, tile)
 
 
+def grow(tree: Tree, plan: Plan) -> None:
+    """Fill every level from the leaves."""
+    sizes, setting = plan.sizes, plan.settings.join
+    # Nothing is carried past the top level's halves, so they need no product.
+    for level in range(sizes.levels - 2):
+        programs = plan.key_heads * (plan.chunks >> (level + 1)) * (plan.formats.key_size // setting.tile)
+        plan.launch(_join, programs, setting, tree.products, level, sizes.padded, TILE=setting.tile)
+    for vectors, shared, side in (tree.queries, sizes.group, QUERIES), (tree.keys, 1, KEYS):
+        arguments = vectors, tree.products, sizes.padded, sizes.levels, shared
+        plan.launch(_carry, len(vectors) * plan.chunks, plan.settings.carry, *arguments, SIDE=side.value)
+
+
 @triton.jit
 def _add_outer(
     total: Tile,
@@ -88,7 +110,7 @@ def _add_outer(
 
 
 @kernel
-def join_backward(
+def _join_backward(
     tree: tl.tuple,
     d_above: tl.tuple,
     d_products: Pointer,
@@ -140,3 +162,16 @@ def join_backward(
         )
         total = _add_outer(total, sibling + corner, d_up, K, DTYPE, STEP, PRECISION)
     tl.store(cells(d_products + ((head * halves + half) * K + corner) * K, K, TILE, K), total)
+
+
+def leaf_gradients(tree: Tree, d_queries: Tensor, d_keys: Tensor, plan: Plan) -> Tree:
+    """The tree's gradients, with ``[B * H, chunks, K, K]`` for the products: those of the leaves."""
+    sizes, size, setting = plan.sizes, plan.formats.key_size, plan.settings.join_backward
+    d_tree = Tree(d_queries, d_keys, d_keys.new_zeros(plan.key_heads, 2, size, size))
+    for level in reversed(range(sizes.levels - 1)):
+        d_products = d_keys.new_empty(plan.key_heads, plan.chunks >> level, size, size)
+        programs = plan.key_heads * (plan.chunks >> level) * (size // setting.tile)
+        arguments = tree, d_tree, d_products, level, sizes.padded, sizes.levels, sizes.group
+        plan.launch(_join_backward, programs, setting, *arguments, TILE=setting.tile, STEP=setting.step)
+        d_tree = d_tree._replace(products=d_products)
+    return d_tree
