@@ -13,6 +13,9 @@ HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    from tests.interpreter import patch_once_per_launch
+
+    patch_once_per_launch()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
