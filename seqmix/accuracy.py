@@ -262,6 +262,10 @@ def budget(op: str, name: str, family: str, dtype: torch.dtype, *, halve_beta: b
         usual, on_repeat = (1e-2, 3e-2) if halve_beta else (4e-2, FINITE)
         if name not in ("out", "state"):
             usual, on_repeat = 3 * usual, min(3 * on_repeat, FINITE)
+        if name == "dg" and halve_beta:
+            # One key with beta = 1 erases all that a gate could fade, so the exact gradient is nearly 0 under
+            # any decay. bfloat16 cannot resolve the floor there; the error is held against the usual size.
+            on_repeat /= _GATE_FLOOR
     elif name == "out":
         usual, on_repeat = 5e-3, 1e-2
     elif name in ("dq", "dk", "dv"):

@@ -8,10 +8,12 @@ shipped settings and specialisations. It needs TRITON_INTERPRET unset, and so a 
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -21,6 +23,9 @@ from triton.backends.compiler import GPUTarget
 from seqmix import accuracy
 from seqmix.ops import fused
 from seqmix.ops.kernels import settings
+
+# KiB of shared memory for one program, by compute capability.
+ROOM = {80: 163, 89: 99, 90: 227}
 
 
 @contextlib.contextmanager
@@ -50,7 +55,7 @@ def exercise(op, dtype, key_size, value_size, full=True):
     x = accuracy.make_inputs(op, length=1024 if full else 512, gated=full, dtype=dtype, **sizes)
     leaves = [tensor.requires_grad_() for tensor in x.values()]
     if op == "path_attention":
-        out = fused.path_attention(*leaves[:5], x.get("g"), 1.0, None, None, False)
+        out = fused.path_attention(*leaves[:5], x.get("g"), 1.0, None, None, full)
     else:
         out, _ = fused.delta_rule(*leaves[:4], x.get("g"), 1.0, None, full, None)
     out.sum().backward()
@@ -60,9 +65,24 @@ def resources(binary):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
     registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return {"kernel": binary.name, "shared": binary.metadata.shared, "registers": int(registers), "spilled": int(spilled)}
+    return {
+        "kernel": binary.name,
+        "shared": binary.metadata.shared,
+        "registers": int(registers),
+        "spilled": int(spilled),
+    }
+
+
+def compile_in_a_process(module, *arguments):
+    """What each kernel needs, from running ``module`` as a script."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True)
+    return [json.loads(line) for line in output.splitlines()]
 
 
 def main(capability, op, dtype, key_size, value_size):

@@ -36,7 +36,7 @@ def solve(gram: Tile, beta: Tile, DTYPE: tl.constexpr, PRECISION: tl.constexpr) 
 
 @triton.jit
 def solve_backward(pairs: Tile, gram: Tile, beta: Tile) -> tl.tuple:
-    """From ``pairs = F Z'``: the symmetric ``M`` with ``dW = M W``, and the gradient of ``beta`` through N."""
+    """From ``pairs = F Z'``: the symmetric ``M`` with ``dW = M W``, and ``dbeta`` through N."""
     d_n = tl.where(lag(gram.shape[0]) > 0, -pairs, 0.0)
     d_gram = beta[:, None] * d_n
     return d_gram + tl.trans(d_gram), tl.sum(d_n * gram, 1)

@@ -10,8 +10,6 @@ from typing import NamedTuple
 import torch
 import triton
 
-XA = triton.language.constexpr(int(__import__("os").environ.get("XA", 0)))
-
 
 class Card(NamedTuple):
     """What the settings depend on."""
@@ -68,6 +66,9 @@ class DeltaSettings(NamedTuple):
     chain: Setting
 
 
+# Without a cap, the assembler answers heavy spilling by dropping to 32 registers.
+_ALL = 255
+
 # For kernels that only stream through memory.
 ROWS = Setting(tile=32)
 VECTOR = Setting(tile=512)
@@ -103,15 +104,18 @@ def formats_for(dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
     return Formats(64, *sizes, torch.float16, unbounded, "tf32")
 
 
+@functools.cache
 def path_settings(card: Card, formats: Formats) -> PathSettings:
     """A join's tile is its share of a product's rows."""
     size = formats.key_size
     wide = max(size, formats.value_size) > 64
     if formats.bounded == torch.float32:
-        return PathSettings(*[Setting(8 if wide else 4, 1, 32, 32)] * 9)
+        return PathSettings(*[Setting(8 if wide else 4, 1, 32, 32, _ALL)] * 9)
     if card.capability != 90:
-        leaf, join = Setting(8 if wide else 4), Setting(4, 2, 64, 32)
-        return PathSettings(Setting(4), leaf, leaf, join, join, Setting(4), *[Setting(4, 2)] * 3)
+        leaf, join = Setting(8 if wide else 4, registers=_ALL), Setting(4, 2, 64, 32)
+        return PathSettings(
+            Setting(4), leaf, leaf, join, join, Setting(4), *[Setting(4, 2, registers=_ALL)] * 3
+        )
     # Small programs, several to a multiprocessor, beat tiles of 128 queries: while one waits or takes
     # exponentials, another multiplies. The register caps admit one more each at 64 channels.
     return PathSettings(
@@ -127,19 +131,19 @@ def path_settings(card: Card, formats: Formats) -> PathSettings:
     )
 
 
+@functools.cache
 def delta_settings(card: Card, formats: Formats) -> DeltaSettings:
     """A scan's tile is its share of the value channels."""
     if formats.bounded == torch.float32:
-        small = Setting(8 if formats.key_size > 64 else 4, 1, 32, 32)
-        return DeltaSettings(small, Setting(4, 1, 32, 32), small, small, small)
+        small = Setting(8 if formats.key_size > 64 else 4, 1, 32, registers=_ALL)
+        return DeltaSettings(small, Setting(8, 1, 16, registers=_ALL), small, small, small)
     if card.capability != 90:
-        scan = Setting(4, 2 if formats.key_size == 64 else 1, 32)
-        return DeltaSettings(Setting(4), Setting(4, 1, 64, 64), scan, scan, Setting(4, 1, 32))
-    scan = Setting(4, 2, 64)
-    return DeltaSettings(
-        chunks=Setting(4),
-        chunks_backward=Setting(4, 1, 64),
-        scan=scan,
-        scan_backward=scan,
-        chain=Setting(4, 1, 64),
-    )
+        scan = Setting(8, 2 if formats.key_size == 64 else 1, 32, registers=_ALL)
+        return DeltaSettings(Setting(4), Setting(8, 1, 32, registers=_ALL), scan, scan, Setting(4, 1, 32))
+    # One program of 128 channels reads each key once; its three stages fill the shared memory.
+    scan = scan_backward = Setting(4, 2, 64)
+    if formats.value_size > 64 and formats.key_size <= 128:
+        scan = scan_backward = Setting(8, 3, 128)
+    elif formats.value_size > 64:
+        scan = Setting(8, 2, 128)
+    return DeltaSettings(Setting(4), Setting(4, 1, 64), scan, scan_backward, Setting(4, 1, 64))

@@ -42,7 +42,7 @@ def block(base: Pointer, index: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexp
 def load_rows(
     base: Pointer, row: Scalar, step: Scalar, live: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr = 0
 ) -> Tile:
-    """The first ``COLUMNS`` (by default all) of rows ``row, row + step, ...``, with zeros where not ``live``."""
+    """The first ``COLUMNS`` (by default all) of rows ``row, row + step, ...``, 0 where not ``live``."""
     addresses = cells(base + row * WIDTH, step * WIDTH, live.shape[0], COLUMNS if COLUMNS else WIDTH)
     return tl.load(addresses, live[:, None], 0.0)
 
@@ -108,9 +108,9 @@ def narrow(x: Tile, DTYPE: tl.constexpr) -> Tile:
     Left to itself the compiler converts a masked or long-lived tile one number at a time, at a quarter of
     the rate, and gives each a register of its own.
     """
-    if _COMPILED and x.dtype == tl.float32 and DTYPE != tl.float32:
+    if _COMPILED and x.dtype == tl.float32 and DTYPE.primitive_bitwidth == 16:
         convert: tl.constexpr = (
-            "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE == tl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+            "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $2, $1;"
         )
         x = tl.inline_asm_elementwise(convert, "=r,r,r", [x], DTYPE.value, True, 2)
     return x.to(DTYPE)

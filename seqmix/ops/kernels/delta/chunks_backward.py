@@ -5,10 +5,12 @@
     dK = write * (U dS') - beta recall * (F S') + dA' Q  +  what the solve gives
 
 A gate acts on every term that straddles it: pairs of tokens on either side, reads of ``S`` at or after it,
-writes before it, and the fading of ``S`` itself. Each is summed as it is, with no difference of large numbers.
+writes before it, and the fading of ``S`` itself. Each is summed as it is, with no difference of large
+numbers. The last, ``<S, dS>``, sets the rounding of ``S`` against directions in which ``dS`` has grown all
+along the sequence. So with a gate ``S`` comes in float16, with a scale for each channel, rather than in
+bfloat16.
 """
 
-import triton
 import triton.language as tl
 
 from seqmix.ops.kernels.delta.chunks import (
@@ -27,28 +29,19 @@ from seqmix.ops.kernels.delta.chunks import (
 from seqmix.ops.kernels.delta.layout import chunk_span
 from seqmix.ops.kernels.householder import solve_backward
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.settings import XA
 from seqmix.ops.kernels.tiles import (
     Pointer,
     Scalar,
-    Tile,
     cells,
     diagonal,
     lag,
     load_rows,
     narrow,
-    prefetch_block,
     prefetch_rows,
     program,
     store_rows,
     store_scalars,
 )
-
-
-@triton.jit
-def _row_products(a: Tile, b: Tile, PRECISION: tl.constexpr) -> Tile:
-    """``sum(a * b, 1)`` on the matrix units, which read ``b`` where it already lies."""
-    return diagonal(tl.dot(narrow(a, b.dtype), tl.trans(b), None, PRECISION))
 
 
 @kernel
@@ -71,7 +64,7 @@ def chunk_backward(
 
     The gradients of q and k are per value head and take the lengths as fixed; ``gather`` finishes them.
     """
-    DTYPE: tl.constexpr = scanned.states.dtype.element_ty
+    DTYPE: tl.constexpr = scanned.d_states.dtype.element_ty
     head, slot = program(heads)
     index = slot * heads + head
     start, live = chunk_span(spans, slot, CHUNK)
@@ -87,9 +80,6 @@ def chunk_backward(
     prefetch_rows(inputs.k, key_row, key_heads, live, K)
     prefetch_rows(inputs.q, key_row, key_heads, live, K)
     prefetch_rows(factors, index * FACTORS, 1, tl.arange(0, 16) < FACTORS, CHUNK)
-    if XA == 0:
-        prefetch_block(scanned.states, index, V, K)
-        prefetch_block(scanned.d_states, index, V, K)
 
     f = load_rows(scanned.solved, row, heads, live, V)
     values = load_rows(inputs.v, row, heads, live, V).to(DTYPE)
@@ -99,9 +89,6 @@ def chunk_backward(
     d_beta = diagonal(tl.dot(f, tl.trans(values), None, PRECISION))
     tl.debug_barrier()  # dv and dq may take the places of F and U.
     store_rows(gradients.v, row, heads, live, V, beta[:, None] * f)
-    if XA == 1:
-        prefetch_block(scanned.states, index, V, K)
-        prefetch_block(scanned.d_states, index, V, K)
 
     gram, scores = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
     for column in range(0, K, TILE):
@@ -124,7 +111,7 @@ def chunk_backward(
     from_here, before = tl.sum(straddling, 1) - tl.sum(straddling, 0), tl.zeros([CHUNK], tl.float32)
     d_gram = narrow(d_gram, DTYPE)
 
-    faded = tl.zeros([TILE], tl.float32)
+    faded = tl.zeros([V], tl.float32)
     for column in range(0, K, TILE):
         state_cells = cells(index * (V * K) + column, K, V, TILE)
         state = tl.load(scanned.states + state_cells)
@@ -132,24 +119,26 @@ def chunk_backward(
         keys = load_rows(inputs.k + column, key_row, key_heads, live, K, TILE).to(DTYPE)
         d_state = tl.load(scanned.d_states + state_cells)
         if inputs.g is not None:
-            faded += diagonal(tl.dot(tl.trans(state), d_state, None, PRECISION))
+            state = state * tl.load(scanned.state_sizes + index * V + tl.arange(0, V))[:, None]
+            faded += tl.sum(state * d_state, 1)
+            state = narrow(state, DTYPE)
 
         d_q = tl.dot(upstream, state, None, PRECISION) * tl.load(factor(factors, index, READ, CHUNK))[:, None]
         if inputs.g is not None:
-            from_here += _row_products(d_q, queries, PRECISION)
+            from_here += tl.sum(d_q * queries, 1)
         store_rows(gradients.q + column, row, heads, live, K, tl.dot(d_scores, keys, d_q, PRECISION))
 
         d_recalled = (
             tl.dot(f, state, None, PRECISION) * tl.load(factor(factors, index, RECALL, CHUNK))[:, None]
         )
-        recalled = _row_products(d_recalled, keys, PRECISION)
+        recalled = tl.sum(d_recalled * keys, 1)
         d_beta -= recalled
         d_k = (
             tl.dot(updates, d_state, None, PRECISION) * tl.load(factor(factors, index, WRITE, CHUNK))[:, None]
         )
         if inputs.g is not None:
             from_here -= beta * recalled
-            before += _row_products(d_k, keys, PRECISION)
+            before += tl.sum(d_k * keys, 1)
         d_k = tl.dot(d_gram, keys, d_k - beta[:, None] * d_recalled, PRECISION)
         store_rows(
             gradients.k + column, row, heads, live, K, tl.dot(tl.trans(d_scores), queries, d_k, PRECISION)

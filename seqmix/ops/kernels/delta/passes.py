@@ -4,7 +4,7 @@ The forward writes no state but the last. The backward scans forward again for e
 for its gradient, and then does every chunk at once.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -36,6 +36,7 @@ class Scanned(NamedTuple):
     """What the backward's two scans leave for ``chunk_backward``."""
 
     states: Tensor  # [slots, HV, V, K] S' at each chunk's start
+    state_sizes: Tensor | None  # [slots, HV, V] the factor on each row of S', if there is a gate
     updates: Tensor  # [B, T, HV, V] U
     d_states: Tensor  # [slots, HV, V, K] dS' at each chunk's end
     solved: Tensor  # [B, T, HV, V] F
@@ -120,7 +121,7 @@ class DeltaCall:
             self._scan(chunks, parts, None, final=summaries)
         out, final = new_rows(v, self.sizes.heads, self.cu_seqlens), self._new_states(parts)
         self._scan(chunks, parts, self._chain(summaries, self.initial), final=final, out=out)
-        return trim(out, self.given.v), self._trim_state(final[:, -1]), *saved
+        return trim(out, self.given.v), self._one_part(final, -1), *saved
 
     def backward(self, d_out: Tensor, d_final: Tensor | None, *saved: Tensor) -> list[Tensor]:
         """The gradients of q, k, v, beta and, if there is one, g; then that of the initial state."""
@@ -128,18 +129,12 @@ class DeltaCall:
         (q, k, v, beta, g), formats, heads = self.inputs, self.formats, self.sizes.heads
         d_out, d_final = widen(d_out, formats.value_size), self._as_state(d_final)
         dq, dk, dv = (new_rows(x, heads, self.cu_seqlens) for x in (q, k, v))
-        states = chunks.scores.new_empty(len(spans), heads, formats.value_size, formats.key_size)
-        # U and F borrow the room of gradients that are written only after they are last read.
-        updates, solved = (
-            x if x.shape == v.shape and x.dtype == states.dtype else states.new_empty(v.shape)
-            for x in (dq, dv)
-        )
-        scanned = Scanned(states, updates, torch.empty_like(states), solved)
+        scanned = self._new_scanned(len(spans), dq, dv)
         parts = max(summaries.shape[1], 1)
         self._scan(chunks, parts, self._chain(summaries, self.initial), scanned=scanned)
         if parts > 1:
             d_final = self._chain(summaries, d_final, self._scan_back(chunks, parts, d_out, None, None))
-        d_initial = self._trim_state(self._scan_back(chunks, parts, d_out, d_final, scanned)[:, 0])
+        d_initial = self._one_part(self._scan_back(chunks, parts, d_out, d_final, scanned), 0)
 
         gradients = Inputs(dq, dk, dv, torch.zeros_like(beta), None if g is None else torch.zeros_like(g))
         setting = self.settings.chunks_backward
@@ -152,7 +147,7 @@ class DeltaCall:
             TILE=setting.tile,
             **self.constants,
         )
-        del states, updates, solved, scanned
+        del scanned
         gradients = gradients._replace(q=self._gather(q, dq), k=self._gather(k, dk))
         pairs = zip(gradients, self.given, strict=True)
         return [*(trim(dx, x) for dx, x in pairs if dx is not None and x is not None), d_initial]
@@ -160,21 +155,39 @@ class DeltaCall:
     def _as_state(self, x: Tensor | None) -> Tensor | None:
         return None if x is None else widen(x, self.formats.key_size, self.formats.value_size)
 
-    def _trim_state(self, x: Tensor) -> Tensor:
-        return x[..., : self.given.k.shape[-1], : self.given.v.shape[-1]].clone(
-            memory_format=torch.contiguous_format
+    def _one_part(self, states: Tensor, part: int) -> Tensor:
+        """Each sequence's state at one of its parts, in the caller's head sizes."""
+        state = states[:, part, :, : self.given.k.shape[-1], : self.given.v.shape[-1]]
+        return (
+            state if state.numel() == states.numel() else state.clone(memory_format=torch.contiguous_format)
         )
 
     def _new_states(self, parts: int) -> Tensor:
         shape = self.sequences, parts, self.sizes.heads, self.formats.key_size, self.formats.value_size
         return self.inputs.beta.new_empty(shape)
 
+    def _new_scanned(self, slots: int, dq: Tensor, dv: Tensor) -> Scanned:
+        """U and F borrow the room of ``dq`` and ``dv`` where they fit. Those are written last."""
+        formats, shape = (
+            self.formats,
+            (slots, self.sizes.heads, self.formats.value_size, self.formats.key_size),
+        )
+        d_states = dv.new_empty(shape, dtype=formats.unbounded)
+        updates, solved = (
+            x if x.shape == dv.shape and x.dtype == d_states.dtype else d_states.new_empty(dv.shape)
+            for x in (dq, dv)
+        )
+        if self.inputs.g is None:
+            return Scanned(torch.empty_like(d_states), None, updates, d_states, solved)
+        states, sizes = dv.new_empty(shape, dtype=formats.bounded), self.inputs.g.new_empty(shape[:3])
+        return Scanned(states, sizes, updates, d_states, solved)
+
     def _by_token(self, x: Tensor, columns: int) -> TensorDescriptor:
         return create_ragged_descriptor(x.view(self.sizes.length, -1), [self.formats.chunk, columns])
 
     def _streams(self, chunks: Chunks, values: Tensor, tile: int) -> tuple[TensorDescriptor, ...]:
         return (
-            *(self._by_token(x, self.formats.key_size) for x in self.inputs[:2]),
+            *(self._by_token(x, self.formats.key_size) for x in (self.inputs.q, self.inputs.k)),
             self._by_token(values, tile),
             *(_by_row(x, self.formats.chunk) for x in chunks[:2]),
             _by_row(chunks.factors, 1),
@@ -191,11 +204,14 @@ class DeltaCall:
     ) -> None:
         setting = self.settings.scan
         width = self.formats.value_size if final is None else final.shape[-1]
-        streams, results = self._streams(chunks, self.inputs.v, setting.tile), [None, None, None]
-        if out is not None:
-            results[0] = self._by_token(out, setting.tile)
+        streams = self._streams(chunks, self.inputs.v, setting.tile)
+        results: list[Any] = [None if out is None else self._by_token(out, setting.tile), None, None, None]
         if scanned is not None:
-            results[1:] = _by_row(scanned.states, setting.tile), self._by_token(scanned.updates, setting.tile)
+            states, updates = (
+                _by_row(scanned.states, setting.tile),
+                self._by_token(scanned.updates, setting.tile),
+            )
+            results[1:] = states, scanned.state_sizes, updates
         launch(
             scan_forward,
             self.sequences * parts * self.sizes.heads * width // setting.tile,

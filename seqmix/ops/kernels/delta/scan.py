@@ -2,7 +2,8 @@
 
     U  = mixing (beta * (V - recall * (K S)))             dU = scores' dO + write * (K dS)
     O  = read * (Q S) + scores U                          F  = mixing' dU
-    S <- fade S + K' (write * U)                          dS <- fade dS + Q' (read * dO) - K' (beta recall * F)
+    S <- fade S + K' (write * U)                          dS <- fade dS + Q' (read * dO) - K' (beta recall *
+    F)
 
 Value channels are independent, so a program owns ``TILE`` of them. It holds everything transposed, which
 makes its own tiles the left operand of every product and keeps them in registers.
@@ -18,7 +19,7 @@ from triton.tools.ragged_tma import to_ragged_indices
 from seqmix.ops.kernels.delta.chunks import BETA, FACTORS, READ, RECALL, WRITE, fade_of
 from seqmix.ops.kernels.delta.layout import sequence_span
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.tiles import Descriptor, Pointer, Scalar, Tile, product, program
+from seqmix.ops.kernels.tiles import Descriptor, Pointer, Scalar, Tile, power_of_two, product, program
 
 
 @triton.jit
@@ -77,6 +78,7 @@ def scan_forward(
     final: Pointer,
     out: Descriptor,
     states: Descriptor,
+    state_sizes: Pointer,
     updates: Descriptor,
     parts: Scalar,
     length: Scalar,
@@ -90,7 +92,7 @@ def scan_forward(
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Write whichever of these are given: the ``final`` state, ``out``, each chunk's incoming state and ``U``.
+    """Write whichever are given of: the ``final`` state, ``out``, each chunk's incoming state, and U.
 
     The state has ``WIDTH`` channels. With no ``initial`` state the first ``V`` start as 0, and any others,
     which get no values, as the identity.
@@ -125,7 +127,12 @@ def scan_forward(
             result = product(update, tl.trans(scores.load([index * CHUNK, 0])), result, PRECISION)
             _store(out, place, value_column, result)
         if states is not None:
-            states.store([index * V + channel, 0], state.to(states.dtype))
+            kept = state
+            if state_sizes is not None:
+                size, shrink = power_of_two(tl.max(tl.abs(state), 1))
+                tl.store(state_sizes + index.to(tl.int64) * V + channel + tl.arange(0, TILE), size)
+                kept = state * shrink[:, None]
+            states.store([index * V + channel, 0], kept.to(states.dtype))
             _store(updates, place, value_column, update)
         state *= fade_of(factors, index, CHUNK)
         state = product(_factor(factor_rows, index, WRITE) * update, keys, state, PRECISION)
@@ -159,7 +166,7 @@ def scan_backward(
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Write ``d_initial`` and, if ``d_states`` is given, the gradient of each chunk's outgoing state and F."""
+    """Write ``d_initial`` and, if they are given, the gradient of each chunk's outgoing state, and F."""
     tile, sequence_head = program(V // TILE)
     channel, head = tile * TILE, (sequence_head % heads).to(tl.int32)
     first_slot, tokens, start = _part(boundaries, sequence_head, length, heads, parts, CHUNK)

@@ -1,8 +1,8 @@
 """Filling the card when there are few sequences and heads, by cutting each sequence into parts.
 
-A part acts on the state as ``S -> A S + B``, and on its gradient as ``dS -> A' dS + B~``. One scan of all parts
-at once, from the state ``[0 | I]``, gives each part's ``[B | A]``. Chaining those gives the state at which each
-part starts. No history is dropped, so this is exact with any decay or none.
+A part acts on the state as ``S -> A S + B``, and on its gradient as ``dS -> A' dS + B~``. One scan of all
+parts at once, from the state ``[0 | I]``, gives each part's ``[B | A]``. Chaining those gives the state at
+which each part starts. No history is dropped, so this is exact with any decay or none.
 """
 
 import torch
@@ -13,21 +13,17 @@ from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.settings import Card, Formats
 from seqmix.ops.kernels.tiles import Pointer, Scalar, cells, power_of_two, product, program
 
+_CHANNELS = 128  # of state keep one multiprocessor busy
 _MIN_CHUNKS = 8
+_MAX_PARTS = 32
 
 
 def part_count(card: Card, formats: Formats, length: int, sequences: int, heads: int) -> int:
     """Splitting more than doubles the work, so it pays only when most of the card would sit idle."""
-    programs = sequences * heads * formats.value_size // 64
-    parts = torch.sym_min(
-        2 * card.multiprocessors // programs, length // (sequences * formats.chunk * _MIN_CHUNKS)
-    )
-    worthwhile = (
-        int(__import__("os").environ.get("XS", 3)) * programs <= card.multiprocessors
-        and formats.key_size <= 128
-        and parts > 1
-    )
-    return torch.sym_min(parts, 32) if worthwhile else 1
+    room = card.multiprocessors * _CHANNELS // (sequences * heads * formats.value_size)
+    parts = torch.sym_min(room, length // (sequences * formats.chunk * _MIN_CHUNKS))
+    transition_fits = formats.key_size * formats.bounded.itemsize <= 256
+    return torch.sym_min(parts, _MAX_PARTS) if transition_fits and room >= 3 and parts > 1 else 1
 
 
 @kernel
@@ -44,7 +40,7 @@ def chain(
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The state at each part's start; or, given ``offsets`` (each part's ``B~``), its gradient at each end."""
+    """The state at each start; or, with each part's ``B~`` as ``offsets``, its gradient at each end."""
     tile, sequence_head = program(V // TILE)
     channel = tile * TILE
     if initial is None:

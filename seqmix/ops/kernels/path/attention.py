@@ -56,13 +56,13 @@ def hide_keys(logits: Tile, first: Tile, key_chunk: Scalar) -> Tile:
 
 
 @triton.jit
-def _weigh(logits: Tile, factor: Scalar, shift: Tile, total: Tile, peak: Tile) -> tl.tuple:
-    """One step of the online softmax, on ``factor * logits`` plus a ``shift`` for each row.
+def _weigh(logits: Tile, factor: Scalar, total: Tile, peak: Tile) -> tl.tuple:
+    """One step of the online softmax, on ``factor * logits``.
 
     It gives the weights, the factor by which the earlier ones fade, and the new total and peak.
     """
-    new_peak = tl.maximum(peak, tl.max(logits, 1) * factor + shift)
-    weights = tl.exp2(logits * factor + (shift - new_peak)[:, None])
+    new_peak = tl.maximum(peak, tl.max(logits, 1) * factor)
+    weights = tl.exp2(logits * factor - new_peak[:, None])
     fade = tl.exp2(peak - new_peak)
     return weights, fade, total * fade + tl.sum(weights, 1), new_peak
 
@@ -116,27 +116,34 @@ def attend(
             query_row = level_row(head, chunk, level, padded, levels, CHUNK)
             queries = tl.load(cells(tree.queries + query_row * K, K, CHUNK, K))
             key_row = level_row(key_head, left, level, padded, levels, CHUNK).to(tl.int32)
-            gate_row, shift = (head * levels + level).to(tl.int32), tl.zeros([CHUNK], tl.float32)
+            # A query's own gate is the same at every step, so it moves the peak rather than the logits.
+            gate_row, entering = (head * levels + level).to(tl.int32), peak
             if context.gates is not None:
-                shift = tl.load(context.gates + (head * levels + level) * padded + token)
+                entering -= tl.load(context.gates + (head * levels + level) * padded + token)
+            level_peak = entering
             begin = tl.maximum(left, seen_from)
             edge = tl.minimum(tl.maximum(left, open_from), midpoint)
-            # A branch inside the loop would slow every step, so steps that need a mask have a loop of their own.
+            # A branch inside the loop would slow every step, so steps that need a mask have a loop of their
+            # own.
             for masked in tl.static_range(0 if context.bounds is None else 1, -1, -1):
                 for other in range(begin if masked else edge, edge if masked else midpoint):
                     keys = key_stream.load([key_row + (other - left) * CHUNK, 0])
                     values = stream(
                         value_stream, key_head, tl.where(other == begin, waiting, other - 1), heads
                     )
+                    # Loaded after the product, the gates make Triton 3.6 take every exponential twice.
+                    if context.gates is not None:
+                        key_gates = gate_stream.load([gate_row, other * CHUNK])
                     logits = tl.dot(queries, tl.trans(keys), None, PRECISION)
                     weighted = _add_values(weighted, weights, fade, values, PRECISION)
                     if context.gates is not None:
-                        logits = logits * factor + gate_stream.load([gate_row, other * CHUNK])
+                        logits = logits * factor + key_gates
                     if masked:
                         logits = hide_keys(logits, first, other)
                     unit = factor if context.gates is None else 1.0
-                    weights, fade, total, peak = _weigh(logits, unit, shift, total, peak)
+                    weights, fade, total, level_peak = _weigh(logits, unit, total, level_peak)
             waiting = midpoint - 1
+            peak = level_peak if context.gates is None else peak + (level_peak - entering)
     weighted = _add_values(weighted, weights, fade, stream(value_stream, key_head, waiting, heads), PRECISION)
 
     total = tl.where(total == 0, 1.0, total)  # Padding sees no key at all.

@@ -81,8 +81,8 @@ def first_unpruned(totals: Tensor, first: Tensor, longest: Tensor, peaks: Tensor
     """Raise each query's first visible key past those that the gate has emptied: ``[B * HQ, padded]``.
 
     If no logit exceeds ``U`` before the gate and every query has one of at least ``L``, keys whose gate is
-    below ``L - U - ln T - 10`` are negligible. arXiv 2504.06949 takes ``L = -U``; the ``peaks`` of the chunks'
-    own logits give a higher one.
+    below ``L - U - ln T - 10`` are negligible. arXiv 2504.06949 takes ``L = -U``; the ``peaks`` of the
+    chunks' own logits give a higher one.
     """
     highest = longest[:, ranges.Q.value] * longest[:, ranges.K.value] * (abs(scale) * LOG2_E.value)
     lowest = torch.where(peaks > NO_PEAK.value, peaks, math.inf).amin(1)
@@ -121,7 +121,7 @@ def _gradient(
 
 
 def gate_gradient(flow: Tensor, first: Tensor, g: Tensor, sizes: Sizes) -> Tensor:
-    """``dg`` from ``flow [B * HQ, levels + 1, padded]``, the row sums and negated column sums of each level."""
+    """``dg`` from ``flow [B * HQ, levels + 1, padded]``: row sums and negated column sums."""
     batch, length, heads = g.shape
     dg = torch.empty_like(g)
     launch(

@@ -131,7 +131,7 @@ def product_index(head: Scalar, half: Scalar, level: Scalar, chunks: Scalar) -> 
 
 @triton.jit
 def next_level(chunk: Scalar, level: Scalar, chunks: Scalar, levels: Scalar, SIDE: tl.constexpr) -> tl.tuple:
-    """The lowest level from ``level`` up that needs this chunk's queries or keys, and whether there is one."""
+    """The lowest level from ``level`` up that needs this chunk's queries or keys, and whether any does."""
     bits = ((chunk if SIDE == QUERIES else ~chunk) | (-1 << levels)) & (-1 << level)
     found = ((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
     return found, (((chunk >> found) ^ 1) << found) < chunks
@@ -141,7 +141,7 @@ def next_level(chunk: Scalar, level: Scalar, chunks: Scalar, levels: Scalar, SID
 def leaf_row(
     head: Scalar, chunk: Scalar, padded: Scalar, levels: Scalar, SIDE: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tuple:
-    """The row at which a chunk's queries or keys enter the tree, and a mask that is false if they never do."""
+    """The row at which a chunk's queries or keys enter the tree, and a mask, false if they never do."""
     level, needed = next_level(chunk, 0, padded // CHUNK, levels, SIDE)
     return level_row(head, chunk, level, padded, levels, CHUNK), tl.full([CHUNK], 1, tl.int1) & needed
 

@@ -170,7 +170,7 @@ class PathCall:
         return widen(x, self.plan.formats.value_size)
 
     def _streams(self, vectors: Tensor, values: Tensor, *numbers: Tensor | None) -> list[Any]:
-        """Descriptors that load one chunk of the tree's ``vectors``, of ``values``, and of token's ``numbers``."""
+        """Descriptors for a chunk of the tree's ``vectors``, of ``values``, and of per-token ``numbers``."""
         describe, chunk = TensorDescriptor.from_tensor, self.plan.formats.chunk
         return [
             describe(vectors.flatten(0, 1), [chunk, vectors.shape[-1]]),

@@ -30,21 +30,19 @@ def unit(longest: Pointer, head: Scalar, COLUMN: tl.constexpr) -> Scalar:
 
 @triton.jit
 def tree_scales(longest: Pointer, head: Scalar, scale: Scalar) -> tl.tuple:
-    """What queries and keys are multiplied by. Queries take the sign of ``scale``."""
-    sign = tl.where(scale > 0, 1.0, tl.where(scale < 0, -1.0, 0.0))
-    return sign * REACH / unit(longest, head, Q), 1 / unit(longest, head, K) * REACH
-
-
-@triton.jit
-def logit_unit(longest: Pointer, head: Scalar, scale: Scalar) -> Scalar:
-    """From a product of the tree's vectors to a logit."""
-    return tl.abs(scale) * (unit(longest, head, Q) / REACH) * (unit(longest, head, K) / REACH)
+    """What queries and keys are multiplied by. Queries take all of ``scale`` but a power of two."""
+    remainder = scale * LOG2_E * power_of_two(tl.abs(scale) * (2 * LOG2_E))[1]
+    return remainder * REACH / unit(longest, head, Q), 1 / unit(longest, head, K) * REACH
 
 
 @triton.jit
 def logit_factor(longest: Pointer, head: Scalar, scale: Scalar) -> Scalar:
-    """``logit_unit`` in base 2. Never 0, so that ``-inf`` survives it."""
-    return tl.maximum(logit_unit(longest, head, scale) * LOG2_E, 2.0**-120)
+    """From a product of the tree's vectors to a logit in base 2.
+
+    It is a power of two, so a row's peak cancels exactly even in a fused multiply-add, however large it is.
+    """
+    factor = power_of_two(tl.abs(scale) * (2 * LOG2_E))[0]
+    return tl.maximum(factor * (unit(longest, head, Q) / REACH) * (unit(longest, head, K) / REACH), 2.0**-120)
 
 
 @triton.jit

@@ -1,0 +1,46 @@
+"""Every shipped launch setting compiles for each supported card, and fits its shared memory."""
+
+import pytest
+import torch
+
+from seqmix.ops.backends import HEAD_LIMITS
+from seqmix.ops.kernels import settings
+from seqmix.ops.kernels.delta.split import part_count
+from tests.kernels.offline import ROOM, compile_in_a_process
+
+SETTINGS = {"path_attention": settings.path_settings, "delta_rule": settings.delta_settings}
+LAST_KERNEL = {"path_attention": "_gradient", "delta_rule": "gather"}
+
+
+def widest_calls(capability, op, dtype):
+    """The head sizes that no others with the same settings exceed."""
+    sizes = [size for size in (64, 128, 256) if size <= HEAD_LIMITS[op]]
+    card = settings.Card(capability, 132)
+    formats = {(k, v): settings.formats_for(dtype, k, v) for k in sizes for v in sizes}
+    # Only the narrower keys take the delta rule's split, which has a kernel of its own.
+    chosen = {pair: (SETTINGS[op](card, x), part_count(card, x, 1024, 1, 2)) for pair, x in formats.items()}
+    return [
+        (k, v)
+        for (k, v), setting in chosen.items()
+        if not any(
+            other == setting and a >= k and b >= v and (a, b) != (k, v) for (a, b), other in chosen.items()
+        )
+    ]
+
+
+CALLS = [
+    (capability, op, str(dtype).removeprefix("torch."), *sizes)
+    for capability in ROOM
+    for op in SETTINGS
+    for dtype in (torch.bfloat16, torch.float16, torch.float32)
+    for sizes in widest_calls(capability, op, dtype)
+]
+
+
+@pytest.mark.offline
+@pytest.mark.parametrize("call", CALLS, ids=lambda call: "-".join(map(str, call)))
+def test_each_setting_fits_its_card(call):
+    capability, op, *_ = call
+    kernels = compile_in_a_process("tests.kernels.offline", *call)
+    assert kernels[-1]["kernel"] == LAST_KERNEL[op]
+    assert [kernel for kernel in kernels if kernel["shared"] > ROOM[capability] * 1024] == []
