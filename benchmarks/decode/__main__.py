@@ -4,7 +4,6 @@ Exits with 1 if a seqmix result is wrong or missing. A peer's failure is only re
 """
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -16,8 +15,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.decode import accuracy, delta, path, table
-from benchmarks.decode.driving import Shape
-from benchmarks.harness import results, timing
+from benchmarks.decode.driving import Shape, measure
+from benchmarks.harness import results
 from benchmarks.harness.results import Record
 from benchmarks.harness.worker import JobFailed, Worker
 from seqmix.accuracy import OPS
@@ -41,15 +40,6 @@ def parts_of(shape: Shape) -> dict[str, Part]:
     }
     parts["fla-delta-step"] = delta.fla_step
     return parts | {f"fla-layer-{n}": partial(path.fla_layer, n) for n in shape.contexts}
-
-
-def measure(part: Part, shape: Shape) -> Record:
-    if shape.device == "cuda":
-        timing.set_autotune_duration(12)
-        torch.cuda.empty_cache()
-    figures = part(shape)
-    json.dumps(figures, allow_nan=False)  # An error that is not finite fails this part, and not the run.
-    return figures
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,5 +1,6 @@
 """Running and timing cached steps."""
 
+import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchmarks.harness import timing
+from benchmarks.harness.results import Record
 from seqmix.accuracy import Tensors
 from seqmix.layers import Cache, MixContext
 from seqmix.layers.context import CachedContext
@@ -88,3 +91,12 @@ def graph_us(call: Callable[[], object], count: int, device: torch.device) -> fl
     """`mean_us` of a graph, for a call that can be repeated at will."""
     replay = replayer(call, device)
     return min(mean_us(replay, count, device) for _ in range(2))
+
+
+def measure(part: Callable[[Shape], Record], shape: Shape) -> Record:
+    if shape.device == "cuda":
+        timing.set_autotune_duration(12)
+        torch.cuda.empty_cache()
+    figures = part(shape)
+    json.dumps(figures, allow_nan=False)  # An error that is not finite fails this part, and not the run.
+    return figures

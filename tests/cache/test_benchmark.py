@@ -1,5 +1,8 @@
 """The decode benchmark, at trial sizes."""
 
+import subprocess
+import sys
+
 import pytest
 
 from benchmarks import report
@@ -12,10 +15,9 @@ from seqmix.ops import decode
 
 def test_a_trial_run_becomes_a_table(tmp_path, capsys):
     file = tmp_path / "run.json"
-    assert (
-        command.main(["--trial", "--out", str(file), "path-*", "sdpa-*", "delta-step", "copy", "drift-*"])
-        == 0
-    )
+    parts = ["path-*", "sdpa-*", "delta-step", "copy", "drift-*"]
+    # As a user starts it: a worker cannot import what a package's __main__ defines.
+    subprocess.run([sys.executable, "-m", "benchmarks.decode", "--trial", "--out", file, *parts], check=True)
     run = results.load(file)
     assert {part["status"] for part in run["parts"].values()} == {"ok"}
     assert run["versions"]["torch"]
