@@ -93,13 +93,16 @@ def test_the_defaults_reach_every_format_and_the_split():
     settings = pytest.importorskip("seqmix.ops.kernels.settings")
     from seqmix.ops.kernels.delta.split import part_count
 
+    card = settings.card_of(torch.device("cpu"))
     chosen = cases.select(cases.OPS, list(cases.DTYPES), command.GPU_HEAD_SIZES)
     for op, limit in command.HEAD_LIMITS.items():
-        padded = {settings.formats_for(torch.float16, size, size).key_size for size in range(1, limit + 1)}
+        padded = {
+            settings.formats_for(card, torch.float16, size, size).key_size for size in range(1, limit + 1)
+        }
         assert {(case.key_size, case.value_size) for case in chosen if case.op == op} == {
             (key, value) for key in padded for value in padded
         }
-    card, formats = settings.card_of(torch.device("cpu")), settings.formats_for(torch.float16, 128, 256)
+    formats = settings.formats_for(card, torch.float16, 128, 256)
     dense = [layout for layout in cases.LAYOUTS["delta_rule"] if not layout.packed]
     splits = [part_count(card, formats, x.batch * x.length, x.batch, cases.HEADS) > 1 for x in dense]
     assert splits == [layout.name.startswith("long") for layout in dense]

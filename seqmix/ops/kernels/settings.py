@@ -92,7 +92,7 @@ def card_of(device: torch.device) -> Card:
     return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
-def formats_for(dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
+def formats_for(card: Card, dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
     """Heads are filled up to a power of two, at least 64: narrower and odd tiles miscompile on Hopper."""
     sizes = max(64, triton.next_power_of_2(key_size)), max(64, triton.next_power_of_2(value_size))
     if dtype == torch.float32:
@@ -101,7 +101,9 @@ def formats_for(dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
         return Formats(32, *sizes, dtype, dtype, "tf32x3" if exact else "tf32")
     # The interpreter computes bfloat16 wrongly.
     unbounded = torch.float32 if triton.knobs.runtime.interpret else torch.bfloat16
-    return Formats(64, *sizes, torch.float16, unbounded, "tf32")
+    # The delta rule's backward holds whole values, and only the data-centre cards have room for 256 channels.
+    chunk = 64 if value_size <= 128 or card.capability in (80, 90) else 32
+    return Formats(chunk, *sizes, torch.float16, unbounded, "tf32")
 
 
 @functools.cache

@@ -44,10 +44,11 @@ class Scanned(NamedTuple):
 
 def new_saved(k: Tensor, v: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Room for what the forward leaves to the backward: ``Chunks``, their spans, and the parts' summaries."""
-    formats = settings.formats_for(k.dtype, k.shape[-1], v.shape[-1])
+    card = settings.card_of(k.device)
+    formats = settings.formats_for(card, k.dtype, k.shape[-1], v.shape[-1])
     length, heads, chunk = v.shape[0] * v.shape[1], v.shape[2], formats.chunk
     slots = slot_count(length, sequences, chunk)
-    parts = part_count(settings.card_of(k.device), formats, length, sequences, heads)
+    parts = part_count(card, formats, length, sequences, heads)
     summary = formats.key_size, formats.value_size + formats.key_size
     return (
         k.new_empty(slots, heads, chunk, chunk, dtype=formats.bounded),
@@ -79,8 +80,9 @@ class DeltaCall:
     ) -> None:
         self.given = Inputs(q, k, v, beta, g)
         self.scale, self.normalize = scale, normalize_qk
-        self.formats = formats = settings.formats_for(q.dtype, k.shape[-1], v.shape[-1])
-        self.settings = settings.delta_settings(settings.card_of(q.device), formats)
+        card = settings.card_of(q.device)
+        self.formats = formats = settings.formats_for(card, q.dtype, k.shape[-1], v.shape[-1])
+        self.settings = settings.delta_settings(card, formats)
         batch, length, heads, _ = v.shape
         self.sizes = Sizes(batch * length, heads, heads // k.shape[2])
         self.constants = {"K": formats.key_size, "V": formats.value_size, "PRECISION": formats.precision}

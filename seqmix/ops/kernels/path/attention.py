@@ -92,6 +92,7 @@ def attend(
     V: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """One chunk of one query head.
 
@@ -126,7 +127,10 @@ def attend(
             # A branch inside the loop would slow every step, so steps that need a mask have a loop of their
             # own.
             for masked in tl.static_range(0 if context.bounds is None else 1, -1, -1):
-                for other in range(begin if masked else edge, edge if masked else midpoint):
+                # Without num_stages here, the gates would not be fetched ahead.
+                for other in tl.range(
+                    begin if masked else edge, edge if masked else midpoint, num_stages=STAGES
+                ):
                     keys = key_stream.load([key_row + (other - left) * CHUNK, 0])
                     values = stream(
                         value_stream, key_head, tl.where(other == begin, waiting, other - 1), heads

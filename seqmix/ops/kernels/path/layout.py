@@ -105,11 +105,12 @@ def padded_length(length: int) -> int:
 
 
 def plan_for(q: Tensor, k: Tensor, v: Tensor) -> Plan:
-    formats = settings.formats_for(q.dtype, k.shape[-1], v.shape[-1])
+    card = settings.card_of(q.device)
+    formats = settings.formats_for(card, q.dtype, k.shape[-1], v.shape[-1])
     batch, length, heads, _ = k.shape
     padded = padded_length(length)
     sizes = Sizes(length, padded, (padded // formats.chunk - 1).bit_length(), heads, q.shape[2] // heads)
-    return Plan(batch, sizes, formats, settings.path_settings(settings.card_of(q.device), formats))
+    return Plan(batch, sizes, formats, settings.path_settings(card, formats))
 
 
 @triton.jit

@@ -26,7 +26,7 @@ from seqmix.ops.kernels.settings import Setting
 
 def new_saved(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Room for what the forward leaves to the backward: log totals, vector lengths, and ``Reflections``."""
-    formats = settings.formats_for(q.dtype, k.shape[-1], v.shape[-1])
+    formats = settings.formats_for(settings.card_of(q.device), q.dtype, k.shape[-1], v.shape[-1])
     batch, length, heads, _ = k.shape
     tokens = batch * heads, padded_length(length)
     return (
@@ -76,7 +76,10 @@ class PathCall:
         tree, diagonal, context = self._build(reflections, longest)
         out = self.v.new_empty(*self.q.shape[:3], plan.formats.value_size)
         tensors = *self._streams(tree.keys, self.v, context.gates), out, log_totals
-        self._attend(attend, plan.query_heads, plan.settings.attend, tree, diagonal, context, *tensors)
+        setting = plan.settings.attend
+        self._attend(
+            attend, plan.query_heads, setting, tree, diagonal, context, *tensors, STAGES=setting.stages
+        )
         return out[..., : self.given[2].shape[-1]].contiguous(), *saved
 
     def backward(self, d_out: Tensor, out: Tensor, *saved: Tensor) -> list[Tensor]:
@@ -178,7 +181,7 @@ class PathCall:
             *(None if x is None else describe(x.flatten(0, -2), [1, chunk]) for x in numbers),
         ]
 
-    def _attend(self, function: Any, heads: int, setting: Setting, *tensors: Any) -> None:
+    def _attend(self, function: Any, heads: int, setting: Setting, *tensors: Any, **constants: Any) -> None:
         plan = self.plan
         plan.launch(
             function,
@@ -188,4 +191,5 @@ class PathCall:
             self.scale,
             *plan.sizes,
             V=plan.formats.value_size,
+            **constants,
         )
