@@ -1,9 +1,9 @@
 """PaTH attention, DeltaNet and their gated forms for PyTorch."""
 
-from seqmix import layers, ops
+from seqmix import distributed, layers, ops
 from seqmix.layers.registry import build, layer_types, register
 from seqmix.models import HybridConfig, HybridLM
 
 __version__ = "0.1.0"
 
-__all__ = ["HybridConfig", "HybridLM", "build", "layer_types", "layers", "ops", "register"]
+__all__ = ["HybridConfig", "HybridLM", "build", "distributed", "layer_types", "layers", "ops", "register"]

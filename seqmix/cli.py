@@ -12,7 +12,8 @@ import seqmix
 from seqmix.check import cases
 from seqmix.check import command as check
 from seqmix.ops.backends import BACKENDS
-from seqmix.training import command, generate, sampling
+from seqmix.training import command, export, generate, sampling
+from seqmix.training.text import DEFAULT_FIELD
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,6 +47,12 @@ def _parser() -> argparse.ArgumentParser:
             "generate", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
         )
     )
+    summary = "turn a run's latest checkpoint into a model folder"
+    _add_export(
+        commands.add_parser(
+            "export", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
+        )
+    )
     summary = "compare every kernel that this device would use with float64"
     _add_check(
         commands.add_parser("check", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
@@ -70,6 +77,12 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--processes", type=_integer(1), metavar="N", help="cases to run at once (default: as many as fit)"
     )
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=export.run)
+    parser.add_argument("folder", type=_path, metavar="DIR", help="the --out of `seqmix train`")
+    parser.add_argument("--out", type=_path, required=True, metavar="DIR", help="where to save the model")
 
 
 def _add_generate(parser: argparse.ArgumentParser) -> None:
@@ -112,7 +125,13 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="PATH",
-        help="text files, or folders of them (default: this Python's standard library)",
+        help="text or JSON Lines files, or folders of them (default: this Python's standard library)",
+    )
+    parser.add_argument(
+        "--text-field",
+        default=DEFAULT_FIELD,
+        metavar="NAME",
+        help="the field that holds the text in JSON Lines (default: %(default)s)",
     )
     parser.add_argument(
         "--out", type=_path, default="runs/model", metavar="DIR", help="where to save (default: %(default)s)"
@@ -129,6 +148,20 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         help="for weights and batches (default: %(default)s)",
     )
 
+    add = parser.add_argument_group("checkpoints").add_argument
+    add(
+        "--checkpoint-every",
+        type=_integer(1),
+        default=command.DEFAULT_CHECKPOINT_EVERY,
+        metavar="N",
+        help="steps between checkpoints (default: %(default)s)",
+    )
+    add("--resume", action="store_true", help="go on from the checkpoint in --out, if there is one")
+
+    add = parser.add_argument_group("several processes", "For `torchrun ... -m seqmix train`.").add_argument
+    add("--shard", action="store_true", help="shard the model and optimiser with FSDP2 (default: DDP)")
+    add("--context-parallel", type=_integer(1), metavar="N", help="spread each sequence over N processes")
+
     sizes = parser.add_argument_group("sizes", "Defaults are for a CPU / a CUDA GPU.")
     for name, meaning in {
         "steps": "optimiser steps",
@@ -136,7 +169,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         "num_heads": "heads a layer; the default follows --hidden-size",
         "num_layers": "blocks; the default is rounded up to whole patterns",
         "seq_len": "bytes a sequence",
-        "batch_size": "sequences a step",
+        "batch_size": "sequences a step, over all processes",
         "lr": "peak learning rate",
     }.items():
         sizes.add_argument(

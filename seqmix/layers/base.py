@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,20 @@ from seqmix.layers.padding import Packing, clear_padding, real_first, real_token
 from seqmix.ops.backends import check_backend
 from seqmix.ops.checks import Shapes
 from seqmix.ops.decode import Feed
+
+
+class TokenSplit(Protocol):
+    """How a call proceeds when each of several ranks holds a slice of the tokens."""
+
+    def real_tokens(
+        self, shapes: Shapes, cu_seqlens: Tensor | None, attention_mask: Tensor | None
+    ) -> Tensor | None:
+        """`padding.real_tokens` for this rank's slice."""
+
+    def run_steps(
+        self, layer: "SequenceMixer", x: Tensor, real: Tensor | None, cu_seqlens: Tensor | None
+    ) -> Tensor:
+        """The layer's three steps, from this rank's slice of the input to its slice of the output."""
 
 
 class SequenceMixer(nn.Module, ABC):
@@ -34,6 +48,8 @@ class SequenceMixer(nn.Module, ABC):
 
     # The function in `seqmix.ops` that a built-in type calls, so that its backend can be reported.
     _op: ClassVar[str | None] = None
+
+    _split: TokenSplit | None = None  # set by `seqmix.distributed.context_parallel`
 
     def __init__(
         self,
@@ -89,9 +105,14 @@ class SequenceMixer(nn.Module, ABC):
                 cannot be combined with `cu_seqlens`, and the result cannot be backpropagated through.
         """
         shapes = self._check_input(x)
-        real = real_tokens(shapes, cu_seqlens, attention_mask)
+        find_real = real_tokens if self._split is None else self._split.real_tokens
+        real = find_real(shapes, cu_seqlens, attention_mask)
         x = clear_padding(x, real)
-        if cache is not None:
+        if self._split is not None:
+            if cache is not None:
+                raise ValueError("a cache needs whole sequences; call context_parallel(module, None) first")
+            y = self._split.run_steps(self, x, real, cu_seqlens)
+        elif cache is not None:
             y = run_cached(self, cache, x, real, cu_seqlens, lambda feed: self._continue(x, real, feed))
         elif real is not None and cu_seqlens is None and x.numel():
             packing = Packing.of(real)
@@ -156,6 +177,10 @@ class SequenceMixer(nn.Module, ABC):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
         self._mark_exempt()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 swaps parameters behind `register_parameter`'s back unless a class defines this."""
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)

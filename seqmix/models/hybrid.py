@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqmix.layers.base import reset_children
+from seqmix.layers.base import TokenSplit, reset_children
 from seqmix.layers.cache import Cache, run_cached
 from seqmix.layers.padding import clear_padding, real_tokens
 from seqmix.layers.precision import RMSNorm
@@ -52,6 +52,8 @@ class Block(nn.Module):
 
 class HybridLM(nn.Module):
     """An embedding, the pre-norm blocks that `config` describes, a final norm and an output layer."""
+
+    _split: TokenSplit | None = None  # set by `seqmix.distributed.context_parallel`
 
     def __init__(self, config: HybridConfig) -> None:
         super().__init__()
@@ -144,7 +146,8 @@ class HybridLM(nn.Module):
         self, input_ids: Tensor, cu_seqlens: Tensor | None, attention_mask: Tensor | None, cache: Cache | None
     ) -> Tensor:
         """All of `forward` but the output layer."""
-        real = real_tokens(self._check_layout(input_ids), cu_seqlens, attention_mask)
+        find_real = real_tokens if self._split is None else self._split.real_tokens
+        real = find_real(self._check_layout(input_ids), cu_seqlens, attention_mask)
         input_ids = clear_padding(input_ids, real)
         self._check_range(input_ids)
         embedded = self.embed_tokens(input_ids)

@@ -36,7 +36,7 @@ def write_model(folder: Path, config: HybridConfig, tensors: Mapping[str, Tensor
         _write_weights(staged / WEIGHTS, tensors)
         shutil.copymode(staged / CONFIG, staged / WEIGHTS)  # safetensors ignores the umask
         for path in (staged / CONFIG, staged / WEIGHTS, staged):
-            _flush(path)
+            flush(path)
         os.replace(staged, folder / _COMMITTED)
     finally:
         shutil.rmtree(staged, ignore_errors=True)
@@ -63,7 +63,7 @@ def check_destination(folder: Path) -> None:
 
 def holds_model(folder: Path) -> bool:
     try:
-        return _read_json(_locate(folder, CONFIG)).get("model_type") == MODEL_TYPE
+        return read_json(_locate(folder, CONFIG)).get("model_type") == MODEL_TYPE
     except (OSError, ValueError):
         return False
 
@@ -71,7 +71,7 @@ def holds_model(folder: Path) -> bool:
 def read_config(folder: Path) -> HybridConfig:
     path = _locate(folder, CONFIG)
     try:
-        return HybridConfig.from_dict(_read_json(path))
+        return HybridConfig.from_dict(read_json(path))
     except (TypeError, ValueError) as error:
         raise ValueError(f"cannot load {path}: {error}") from error
 
@@ -108,7 +108,7 @@ def _locate(folder: Path, name: str) -> Path:
     raise FileNotFoundError(f"{folder} {found}; a saved model is a folder with {CONFIG} and {WEIGHTS}")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
     except ValueError as error:
@@ -131,7 +131,7 @@ def _move_committed(folder: Path) -> None:
     committed = folder / _COMMITTED
     if not committed.is_dir():
         return
-    _flush(folder)
+    flush(folder)
     # The config leaves first and arrives last, so that other readers never see it beside the wrong weights.
     if (committed / CONFIG).exists():
         (folder / CONFIG).unlink(missing_ok=True)
@@ -139,10 +139,10 @@ def _move_committed(folder: Path) -> None:
         if (committed / name).exists():
             os.replace(committed / name, folder / name)
     committed.rmdir()
-    _flush(folder)
+    flush(folder)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Wait until `path` is on the disk, so that a power cut cannot reorder the steps."""
     if os.name == "nt" and path.is_dir():
         return  # Windows cannot open a folder

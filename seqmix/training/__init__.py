@@ -1,1 +1,1 @@
-"""What `seqmix train` and `seqmix generate` are made of: reading text, the loop, and sampling."""
+"""What `seqmix train`, `generate` and `export` are made of: text, the loop, checkpoints and sampling."""

@@ -2,25 +2,27 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from seqmix.distributed.ranks import Ranks, is_launched, joined, own_device
 from seqmix.layers import SequenceMixer
 from seqmix.models import HybridConfig, HybridLM, storage
-from seqmix.models.generation import Sampler
 from seqmix.models.pattern import parse_pattern
 from seqmix.ops.backends import resolve_backend
-from seqmix.training import loop, sampling
+from seqmix.training import loop
+from seqmix.training.checkpoints import Checkpoint, Checkpoints
 from seqmix.training.corpus import VOCAB_SIZE, Corpus
-from seqmix.training.text import Text, read_standard_library, read_text
+from seqmix.training.report import Report
+from seqmix.training.text import read_standard_library, read_text, scratch_file
 
 DEFAULT_LAYERS = "gated_deltanet,path,deltanet,path_fox"
-
-_PROMPT_BYTES, _SAMPLE_BYTES = 16, 200
+DEFAULT_CHECKPOINT_EVERY = 1000
 
 
 @dataclass(frozen=True)
@@ -48,62 +50,126 @@ def run(
     *,
     layers: str,
     text: Sequence[Path] | None,
+    text_field: str,
     out: Path,
     device: str | None,
     backend: str,
     seed: int,
+    checkpoint_every: int,
+    resume: bool,
+    shard: bool,
+    context_parallel: int | None,
     **given: Any,
 ) -> None:
     """Run the command. `given` holds fields of `Sizes`, with None for the device's default."""
+    if (shard or context_parallel) and not is_launched():
+        flag = "--shard" if shard else "--context-parallel"
+        raise CommandError(f"{flag} needs a launcher: torchrun --nproc-per-node N -m seqmix train {flag} ...")
     with blaming("--device"):
-        target = pick_device(device)
+        target = own_device(pick_device(device))
     with blaming("--layers"):
         types = [spec["type"] for spec in parse_pattern(layers)]
     sizes = choose_sizes(target, len(types), given)
     with blaming("--out"):
         storage.check_destination(out)
-    with blaming("--text"):
-        source = read_text(text) if text else read_standard_library()
-        corpus = Corpus.split(source.data, sizes.seq_len)
+    model = _build_model(sizes, types, backend, seed)
+    with blaming("--backend"):
+        backends = describe_backends(model, target)
+
+    with ExitStack() as stack:
+        with blaming("--text"):
+            copy = stack.enter_context(scratch_file())
+            source = read_text(text, copy, text_field, out) if text else read_standard_library(copy)
+            corpus = Corpus(copy, sizes.seq_len)
+        with blaming("--context-parallel"):
+            ranks = stack.enter_context(joined(target, context_parallel))
+        settings = {**asdict(sizes), "layers": ",".join(types), "seed": seed, "text": source.digest}
+        _check_ranks(ranks, sizes, settings)
+        checkpoints = Checkpoints(out, model.config, settings, ranks)
+        with blaming("--out"):
+            start = checkpoints.starting_point(resume)
+        plan = loop.Plan(sizes.steps, sizes.batch_size, sizes.lr, seed, checkpoint_every)
+
+        report = Report(ranks)
+        try:
+            with blaming("--context-parallel"):
+                spread = ranks.spread(model, shard, loop.compute_dtype(target))
+            report.text(source, corpus, "your text" if text else "the Python standard library")
+            report.plan(model, layers, plan, corpus)
+            report.machine(backends, shard)
+            report.output(out, resume, start)
+            _train_and_save(spread, corpus, plan, checkpoints, start, report)
+        except FloatingPointError as error:
+            kept = Checkpoint.latest(out)
+            outcome = f"{kept.path} is kept" if kept else "Nothing was saved"
+            raise CommandError(f"{error}. {outcome}.") from error
+        except torch.OutOfMemoryError as error:
+            raise CommandError(f"{target} ran out of memory; lower --batch-size or --seq-len") from error
+        if not ranks.is_grouped:  # a model that is spread over ranks may not fit on one
+            report.sample(model, corpus, seed)
+
+
+def _build_model(sizes: Sizes, types: list[str], backend: str, seed: int) -> HybridLM:
+    """Build on the CPU, so that the seed gives the same weights on any devices."""
     config = HybridConfig(
         vocab_size=VOCAB_SIZE,
         hidden_size=sizes.hidden_size,
         num_heads=sizes.num_heads,
         num_layers=sizes.num_layers,
-        layer_types=layers,
+        layer_types=types,
         layer_options={name: {"backend": backend} for name in types},
     )
     torch.manual_seed(seed)
-    model = HybridLM(config)
-    with blaming("--backend"):
-        backends = describe_backends(model, target)
+    return HybridLM(config)
 
-    _report_text(source, corpus, "your text" if text else "the Python standard library")
-    _report_plan(model, layers, sizes, corpus)
-    _say("device", f"{device_name(target)}, {str(loop.compute_dtype(target)).removeprefix('torch.')}")
-    _say("backend", backends)
-    _say("output", f"{out}{', replacing the model saved there' if storage.holds_model(out) else ''}")
 
-    try:
-        model, corpus = model.to(target), corpus.to(target)
-        speed = loop.train(
-            model, corpus, steps=sizes.steps, batch_size=sizes.batch_size, lr=sizes.lr, seed=seed
+def _check_ranks(ranks: Ranks, sizes: Sizes, settings: dict[str, Any]) -> None:
+    if not ranks.agree(settings):
+        raise CommandError("the ranks have different flags or text; give every machine the same")
+    if sizes.batch_size % ranks.data_size:
+        raise CommandError(
+            f"--batch-size must be a multiple of {ranks.data_size}, the number of processes divided by "
+            f"--context-parallel, got {sizes.batch_size}"
         )
-        loss = loop.held_out_loss(model, corpus, sizes.batch_size)
-    except FloatingPointError as error:
-        raise CommandError(f"{error}. Nothing was saved.") from error
-    except torch.OutOfMemoryError as error:
-        raise CommandError(f"{target} ran out of memory; lower --batch-size or --seq-len") from error
-    _say("held-out loss", f"{loss:.4f} nats a byte, {loss / math.log(2):.4f} bits a byte")
-    _say("speed", f"{speed:,.0f} tokens a second")
-    with blaming("--out"):
-        model.save(out)
-    _say("saved", str(out))
+    if sizes.seq_len % ranks.context_size:
+        raise CommandError(
+            f"--seq-len must be a multiple of --context-parallel {ranks.context_size}, got {sizes.seq_len}"
+        )
 
-    prompt = bytes(corpus.held_out[0, :_PROMPT_BYTES].tolist())
-    _say("sample", f"{len(prompt)} held-out bytes, and {_SAMPLE_BYTES} from the model")
-    sampler = Sampler(sampling.DEFAULT_TEMPERATURE, generator=torch.Generator(target).manual_seed(seed))
-    sampling.print_continuation(model, prompt, _SAMPLE_BYTES, sampler)
+
+def _train_and_save(
+    model: nn.Module,
+    corpus: Corpus,
+    plan: loop.Plan,
+    checkpoints: Checkpoints,
+    start: Checkpoint | None,
+    report: Report,
+) -> None:
+    ranks, done = checkpoints.ranks, start.step if start else 0
+    optimizer = loop.make_optimizer(model, plan.lr, fused=ranks.device.type in ("cpu", "cuda"))
+    with blaming("--out"):
+        if start:
+            start.restore(model, optimizer)
+        else:
+            checkpoints.clear()
+
+    def checkpoint(step: int, loss: float) -> None:
+        with blaming("--out"):
+            checkpoints.save(step, model, optimizer)
+        report.say("checkpoint", f"step {step:,}, loss {loss:.4f}")
+
+    speed = None
+    if done < plan.steps:
+        speed = loop.train(model, optimizer, corpus, plan, ranks, done=done, checkpoint=checkpoint)
+    report.results(loop.held_out_loss(model, corpus, plan.batch_size, ranks), speed)
+    with blaming("--out"):
+        weights = ranks.whole_weights(model)
+        if ranks.is_leader:
+            storage.write_model(checkpoints.out, checkpoints.config, weights)
+        # After the model, so that a final checkpoint is a sign that the model was saved.
+        if done < plan.steps and (start or plan.steps >= plan.checkpoint_every):
+            checkpoints.save(plan.steps, model, optimizer)
+    report.say("saved", str(checkpoints.out))
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -162,41 +228,3 @@ def describe_backends(model: HybridLM, device: torch.device) -> str:
     if len(set(by_op.values())) == 1:
         return next(iter(by_op.values()))
     return ", ".join(f"{backend} for {op}" for op, backend in by_op.items())
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)})"
-    return f"cpu (threads: {torch.get_num_threads()})" if device.type == "cpu" else str(device)
-
-
-def _report_text(source: Text, corpus: Corpus, name: str) -> None:
-    _say(
-        "text",
-        f"{name}, {source.num_files:,} file{'s' * (source.num_files > 1)}: "
-        f"{len(corpus.train):,} bytes to train on, {corpus.held_out.numel():,} held out",
-    )
-    for reason in source.skipped[:3]:
-        _say("skipped", reason)
-    if len(source.skipped) > 3:
-        _say("skipped", f"and {len(source.skipped) - 3:,} more")
-
-
-def _report_plan(model: HybridLM, layers: str, sizes: Sizes, corpus: Corpus) -> None:
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    passes = sizes.steps * sizes.batch_size * sizes.seq_len / len(corpus.train)
-    _say("pattern", layers)
-    _say(
-        "model",
-        f"{sizes.num_layers} layers, hidden size {sizes.hidden_size}, {sizes.num_heads} heads, "
-        f"{parameters:,} parameters",
-    )
-    _say(
-        "plan",
-        f"{sizes.steps:,} steps of {sizes.batch_size} x {sizes.seq_len} bytes, "
-        f"{passes:,.3f} passes over the text",
-    )
-
-
-def _say(label: str, value: str) -> None:
-    print(f"{label + ':':<15}{value}", flush=True)

@@ -2,17 +2,33 @@
 
 import math
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from seqmix.distributed.ranks import Ranks
 from seqmix.training.corpus import Corpus
 
 _WEIGHT_DECAY = 0.1
 _MAX_GRADIENT_NORM = 1.0
 _SECONDS_BETWEEN_READS = 1.0
+_STEPS_BETWEEN_READS = 20  # for several ranks, which must all read at the same steps
+_IGNORED = -100  # the target that cross_entropy leaves out
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to train. `batch_size` counts the sequences of all the ranks together."""
+
+    steps: int
+    batch_size: int
+    lr: float
+    seed: int
+    checkpoint_every: int
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
@@ -28,47 +44,70 @@ def autocast(device: torch.device, weights: torch.dtype = torch.float32) -> torc
     return torch.autocast("cuda", torch.bfloat16, enabled=narrowed)
 
 
-def train(model: nn.Module, corpus: Corpus, *, steps: int, batch_size: int, lr: float, seed: int) -> float:
-    """Train `model` on the corpus's device, and return tokens a second.
+def train(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    corpus: Corpus,
+    plan: Plan,
+    ranks: Ranks,
+    *,
+    done: int,
+    checkpoint: Callable[[int, float], None],
+) -> float:
+    """Take the steps after the first `done`, and return tokens a second.
 
-    The rate leaves out the first step, which compiles kernels, unless there is no other.
+    A step's batch and rate follow from its number, so the model and the optimiser are all the state there
+    is. `checkpoint` gets the step and its loss, at each multiple of `plan.checkpoint_every` before the last.
+    The speed leaves out the first step, which compiles kernels, unless there is no other.
     """
-    device = corpus.train.device
-    optimizer = make_optimizer(model, lr, fused=device.type in ("cpu", "cuda"))
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: lr_factor(step, steps))
-    generator = torch.Generator(device).manual_seed(seed)
+    rows, first = ranks.own_rows(plan.batch_size), done + 1
     model.train()
     started = last_read = time.perf_counter()
-    with tqdm(range(steps), desc="training", unit="step", mininterval=0.5, dynamic_ncols=True) as bar:
+    with tqdm(
+        range(first, plan.steps + 1),
+        initial=done,
+        total=plan.steps,
+        desc="training",
+        unit="step",
+        mininterval=0.5,
+        dynamic_ncols=True,
+        disable=not ranks.is_leader,
+    ) as bar:
         for step in bar:
-            loss = next_byte_loss(model, corpus.sample(batch_size, generator))
+            ids = _to_device(corpus.sample(plan.batch_size, plan.seed, step, rows), ranks.device)
+            loss = _next_byte_loss(model, ids[:, :-1], ids[:, 1:], ranks, "mean")
             loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
+            norm = nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
+            for group in optimizer.param_groups:
+                group["lr"] = plan.lr * lr_factor(step - 1, plan.steps)
             optimizer.step()
             optimizer.zero_grad()
-            schedule.step()
             # Reading the loss waits for the device, so it happens seldom, and wherever the clock needs it.
-            if step in (0, steps - 1) or time.perf_counter() - last_read > _SECONDS_BETWEEN_READS:
-                bar.set_postfix_str(f"loss {_finite(loss, f'at step {step + 1}'):.3f}", refresh=False)
+            saves = step % plan.checkpoint_every == 0 and step < plan.steps
+            if saves or step in (first, plan.steps) or _is_time_to_read(step, last_read, ranks):
+                value = _finite(ranks.total(loss) / ranks.size, "loss", f"at step {step}")
+                bar.set_postfix_str(f"loss {value:.3f}", refresh=False)
+                if saves:
+                    _finite(norm, "gradient", f"at step {step}")  # or this step has ruined the weights
+                    bar.clear()
+                    checkpoint(step, value)
                 last_read = time.perf_counter()
-            if step == 0 and steps > 1:
+            if step == first and step < plan.steps:
                 started = last_read
-    return max(steps - 1, 1) * batch_size * (corpus.held_out.shape[1] - 1) / (last_read - started)
+    return max(plan.steps - first, 1) * plan.batch_size * corpus.seq_len / (last_read - started)
 
 
 @torch.no_grad()
-def held_out_loss(model: nn.Module, corpus: Corpus, batch_size: int) -> float:
+def held_out_loss(model: nn.Module, corpus: Corpus, batch_size: int, ranks: Ranks) -> float:
     """Return the mean loss over the held-out windows, in nats a byte."""
     model.eval()
-    sums = [len(batch) * next_byte_loss(model, batch) for batch in corpus.held_out.split(batch_size)]
-    return _finite(torch.stack(sums).sum() / len(corpus.held_out), "on the held-out text")
-
-
-def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
-    ids = windows.long()
-    with autocast(ids.device):
-        logits = model(ids[:, :-1])
-    return F.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
+    sums = []
+    for batch in _to_device(corpus.held_out, ranks.device).split(batch_size):
+        filled = F.pad(batch, (0, 0, 0, -len(batch) % ranks.data_size), value=_IGNORED)  # a row for each rank
+        ids = filled[ranks.own_rows(len(filled))]
+        sums.append(_next_byte_loss(model, ids[:, :-1].clamp(min=0), ids[:, 1:], ranks, "sum"))
+    mean = ranks.total(torch.stack(sums).sum()) / (len(corpus.held_out) * corpus.seq_len)
+    return _finite(mean, "loss", "on the held-out text")
 
 
 def make_optimizer(model: nn.Module, lr: float, fused: bool) -> torch.optim.AdamW:
@@ -87,8 +126,29 @@ def lr_factor(step: int, steps: int) -> float:
     return min((step + 1) / (0.05 * steps), 1.0, (steps - step) / (0.5 * steps))
 
 
-def _finite(loss: Tensor, where: str) -> float:
-    value = loss.item()
+def _next_byte_loss(model: nn.Module, ids: Tensor, targets: Tensor, ranks: Ranks, reduction: str) -> Tensor:
+    """The loss over this rank's slice of the tokens."""
+    tokens = ranks.own_tokens(ids.shape[1])
+    with autocast(ids.device):
+        logits = model(ids[:, tokens])
+    return F.cross_entropy(logits.flatten(0, 1).float(), targets[:, tokens].flatten(), reduction=reduction)
+
+
+def _to_device(windows: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU does not wait for the work that is queued there."""
+    if device.type == "cuda":
+        return windows.pin_memory().to(device, non_blocking=True).long()
+    return windows.to(device).long()
+
+
+def _is_time_to_read(step: int, last_read: float, ranks: Ranks) -> bool:
+    if ranks.is_grouped:
+        return step % _STEPS_BETWEEN_READS == 0
+    return time.perf_counter() - last_read > _SECONDS_BETWEEN_READS
+
+
+def _finite(x: Tensor, name: str, where: str) -> float:
+    value = x.item()
     if not math.isfinite(value):
-        raise FloatingPointError(f"the loss is {value} {where}; try a lower --lr")
+        raise FloatingPointError(f"the {name} is {value} {where}; try a lower --lr")
     return value

@@ -1,125 +1,116 @@
-"""Reading text as people save it, into UTF-8 bytes with LF line ends."""
+"""Joining files and folders into one text, which is kept on the disk."""
 
-import codecs
+import hashlib
 import os
 import sysconfig
-from collections.abc import Collection, Iterator, Sequence
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_HEAD_BYTES = 4096
+from seqmix.training.decoding import NotTextError, read_pieces
+
+DEFAULT_FIELD = "text"
 
 # Installed packages are not the standard library, and only some builds of Python ship its tests.
 _NOT_STANDARD = ("site-packages", "dist-packages", "test", "tests", "idle_test")
 
 
-class NotTextError(ValueError):
-    """A file that cannot be decoded."""
-
-
 @dataclass(frozen=True)
 class Text:
-    """Files joined into one text, and a reason for each file that was left out."""
+    """What was written into a file, and a reason for each source that was left out."""
 
-    data: bytes
+    size: int
+    digest: str
     num_files: int
     skipped: list[str]
 
 
-def read_text(paths: Sequence[Path]) -> Text:
-    """Read files and, recursively, folders. A named file must be text; in a folder, others are skipped."""
-    files: list[Path] = []
+def scratch_file() -> IO[bytes]:
+    """Return a file that vanishes with the process. /var/tmp is preferred, as /tmp is often in memory."""
+    on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    return tempfile.TemporaryFile(dir="/var/tmp" if on_disk else None)
+
+
+def read_text(
+    paths: Sequence[Path], into: IO[bytes], text_field: str = DEFAULT_FIELD, passed_over: Path | None = None
+) -> Text:
+    """Read files and, recursively, folders. A named file must be text; in a folder, others are skipped.
+
+    The folder `passed_over` is left out wherever it lies under one of them.
+    """
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist; give a text file or a folder of them")
-        files += _walk(path) if path.is_dir() else [path]
-    text = _join(files, required=set(paths))
-    if not text.data:
+    files = (file for path in paths for file in (_walk(path, (), passed_over) if path.is_dir() else [path]))
+    text = _join(files, set(paths), into, text_field)
+    if not text.size:
         reason = f" ({text.skipped[0]})" if text.skipped else ""
         raise ValueError(f"{', '.join(map(str, paths))} is empty: it holds no text to train on{reason}")
     return text
 
 
-def read_standard_library() -> Text:
+def read_standard_library(into: IO[bytes]) -> Text:
     """Read the sources of the running Python's standard library."""
     root = Path(sysconfig.get_path("stdlib"))
-    text = _join([path for path in _walk(root, _NOT_STANDARD) if path.suffix == ".py"], required=())
-    if not text.data:
+    sources = (path for path in _walk(root, _NOT_STANDARD, None) if path.suffix == ".py")
+    text = _join(sources, (), into, DEFAULT_FIELD)
+    if not text.size:
         raise FileNotFoundError(f"this Python has no standard-library sources in {root}; use --text")
     return replace(text, skipped=[])  # its few repeated files are nothing for the user to act on
 
 
-def read_file(path: Path) -> bytes:
-    with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-        encoding = _encoding(head)
-        binary = encoding == "utf-8" and b"\0" in head
-        raw = head if binary else head + file.read()  # a large binary file is never read whole
-    try:
-        text = "\0" if binary else raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding).count("\n") + 1
-        raise NotTextError(
-            f"{path} is not {encoding.upper()} text: line {line} has the byte {raw[error.start]:#04x}; "
-            "save it as UTF-8"
-        ) from error
-    if "\0" in text:
-        raise NotTextError(f"{path} is a binary file, with zero bytes; if it is text, save it as UTF-8")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").encode()
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of each space, line end, digit and Latin letter.
-    if b"\0" in head:
-        for encoding in ("utf-16-le", "utf-16-be"):
-            sample = head.decode(encoding, errors="ignore")
-            plain = "".join(char for char in sample if char.isascii())
-            visible = "".join(plain.split())
-            if len(plain) > len(sample) / 10 and visible != plain and visible.isprintable():
-                return encoding
-    return "utf-8"
-
-
-def _walk(root: Path, excluded: Collection[str] = ()) -> Iterator[Path]:
+def _walk(root: Path, excluded: Collection[str], passed_over: Path | None) -> Iterator[Path]:
     """Yield the files under `root` in a fixed order, passing over hidden ones."""
 
     def fail(error: OSError) -> None:
         raise error
 
+    unwanted = passed_over and passed_over.resolve()
     for folder, folders, names in os.walk(root, onerror=fail):
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in excluded)
+        shown = (name for name in folders if not name.startswith(".") and name not in excluded)
+        folders[:] = sorted(name for name in shown if Path(folder, name).resolve() != unwanted)
         paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
         yield from (path for path in paths if path.is_file())
 
 
-def _join(files: Sequence[Path], required: Collection[Path]) -> Text:
-    contents: dict[bytes, Path] = {}
+def _join(files: Iterable[Path], required: Collection[Path], into: IO[bytes], text_field: str) -> Text:
+    first_with: dict[bytes, str] = {}
     skipped = []
     for path in files:
+        start = into.tell()
         try:
-            content = read_file(path)
+            digest = _append(read_pieces(path, text_field), into)
         except (NotTextError, PermissionError) as error:
             if path in required:
                 raise
             skipped.append(str(error))
+            digest = None
+        if digest in first_with:  # a second copy would put held-out text into training
+            skipped.append(f"{path} repeats {first_with[digest]}")
+        elif digest is not None:
+            first_with[digest] = str(path)
             continue
-        if not content.strip():
-            continue
-        if not content.endswith(b"\n"):
-            content += b"\n"
-        if content in contents:  # a second copy would put held-out text into training
-            skipped.append(f"{path} repeats {contents[content]}")
-        else:
-            contents[content] = path
-    return Text(b"".join(contents), len(contents), skipped)
+        into.truncate(into.seek(start))
+    into.flush()
+    return Text(into.tell(), hashlib.sha256(b"".join(first_with)).hexdigest(), len(first_with), skipped)
+
+
+def _append(pieces: Iterator[bytes], into: IO[bytes]) -> bytes | None:
+    """Write a file's text and a final line end. Return their digest, or None if the text is blank."""
+    digest, is_blank, piece = hashlib.sha256(), True, b""
+
+    def write(data: bytes) -> None:
+        digest.update(data)
+        try:
+            into.write(data)
+        except OSError as error:
+            raise OSError(f"cannot keep a copy of the text ({error}); set TMPDIR to a larger disk") from error
+
+    for piece in pieces:
+        write(piece)
+        is_blank = is_blank and piece.isspace()
+    if not piece.endswith(b"\n"):
+        write(b"\n")
+    return None if is_blank else digest.digest()

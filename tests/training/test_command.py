@@ -1,5 +1,6 @@
 """`seqmix train`, end to end."""
 
+import io
 import math
 import os
 import random
@@ -57,7 +58,7 @@ def test_it_learns_reports_and_saves(text, tmp_path, device, capsys):
         "deltanet",
         "gated_deltanet",
     }
-    windows = Corpus.split(text.read_bytes(), 32).held_out.long()
+    windows = Corpus(io.BytesIO(text.read_bytes()), 32).held_out.long()
     loss = F.cross_entropy(model(windows[:, :-1]).transpose(1, 2), windows[:, 1:])
     assert loss.item() == pytest.approx(nats, abs=1e-4 if str(device) == "cpu" else 1e-2)  # there it was bf16
 

@@ -1,0 +1,20 @@
+"""`seqmix export`: turn a run's latest checkpoint into an ordinary model folder."""
+
+from pathlib import Path
+
+from seqmix.models import storage
+from seqmix.training.checkpoints import Checkpoint
+from seqmix.training.command import blaming
+
+
+def run(*, folder: Path, out: Path) -> None:
+    with blaming("--out"):
+        storage.check_destination(out)
+    with blaming("DIR"):
+        checkpoint = Checkpoint.latest(folder)
+        if checkpoint is None:
+            raise FileNotFoundError(f"{folder} holds no checkpoint; give the --out of `seqmix train`")
+        model = checkpoint.to_model()
+    with blaming("--out"):
+        model.save(out)
+    print(f"saved step {checkpoint.step:,} in {out}")
