@@ -22,7 +22,7 @@ from seqmix.models import HybridConfig, HybridLM, storage
 
 FORMAT_VERSION = 1
 
-_FOLDER, _RECORD = "checkpoints", "run.json"
+FOLDER, _RECORD = "checkpoints", "run.json"
 _STAGED, _DISCARDED = ".saving", ".discarded"
 
 
@@ -37,7 +37,7 @@ class Checkpoint:
 
     @classmethod
     def latest(cls, out: Path) -> Self | None:
-        steps = _stored_steps(out / _FOLDER)
+        steps = _stored_steps(out / FOLDER)
         return cls._read(steps[-1]) if steps else None
 
     @classmethod
@@ -85,8 +85,8 @@ class Checkpoints:
 
     def starting_point(self, resume: bool) -> Checkpoint | None:
         """Return the checkpoint to go on from, or None to start afresh. Another run's work is never lost."""
-        if (self.out / _FOLDER).exists():
-            storage.check_destination(self.out / _FOLDER)
+        if (self.out / FOLDER).exists():
+            storage.check_destination(self.out / FOLDER)
         found = Checkpoint.latest(self.out)
         if not self.ranks.agree(found and found.step):
             raise ValueError(
@@ -107,12 +107,12 @@ class Checkpoints:
     def clear(self) -> None:
         """Remove a finished run's checkpoint, which would hide those of a new run."""
         if self.ranks.is_leader:
-            self._discard(_stored_steps(self.out / _FOLDER))
+            self._discard(_stored_steps(self.out / FOLDER))
 
     def save(self, step: int, model: nn.Module, optimizer: Optimizer) -> None:
         from seqmix.distributed import state
 
-        folder = self.out / _FOLDER
+        folder = self.out / FOLDER
         staged = folder / _STAGED
         if self.ranks.is_leader:
             shutil.rmtree(staged, ignore_errors=True)
@@ -151,7 +151,7 @@ class Checkpoints:
 
     def _discard(self, paths: list[Path]) -> None:
         """Rename first, so that a half-deleted checkpoint never has a checkpoint's name."""
-        discarded = self.out / _FOLDER / _DISCARDED
+        discarded = self.out / FOLDER / _DISCARDED
         for path in paths:
             shutil.rmtree(discarded, ignore_errors=True)
             os.replace(path, discarded)

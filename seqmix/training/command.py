@@ -16,7 +16,7 @@ from seqmix.models import HybridConfig, HybridLM, storage
 from seqmix.models.pattern import parse_pattern
 from seqmix.ops.backends import resolve_backend
 from seqmix.training import loop
-from seqmix.training.checkpoints import Checkpoint, Checkpoints
+from seqmix.training.checkpoints import FOLDER, Checkpoint, Checkpoints
 from seqmix.training.corpus import VOCAB_SIZE, Corpus
 from seqmix.training.report import Report
 from seqmix.training.text import read_standard_library, read_text, scratch_file
@@ -79,9 +79,10 @@ def run(
     with ExitStack() as stack:
         with blaming("--text"):
             copy = stack.enter_context(scratch_file())
-            source = read_text(text, copy, text_field, out) if text else read_standard_library(copy)
+            outputs = [out / name for name in (storage.CONFIG, storage.WEIGHTS, FOLDER)]
+            source = read_text(text, copy, text_field, outputs) if text else read_standard_library(copy)
             corpus = Corpus(copy, sizes.seq_len)
-        with blaming("--context-parallel"):
+        with blaming("--context-parallel" if context_parallel else "the launcher"):
             ranks = stack.enter_context(joined(target, context_parallel))
         settings = {**asdict(sizes), "layers": ",".join(types), "seed": seed, "text": source.digest}
         _check_ranks(ranks, sizes, settings)

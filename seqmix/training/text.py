@@ -34,16 +34,16 @@ def scratch_file() -> IO[bytes]:
 
 
 def read_text(
-    paths: Sequence[Path], into: IO[bytes], text_field: str = DEFAULT_FIELD, passed_over: Path | None = None
+    paths: Sequence[Path], into: IO[bytes], text_field: str = DEFAULT_FIELD, outputs: Collection[Path] = ()
 ) -> Text:
     """Read files and, recursively, folders. A named file must be text; in a folder, others are skipped.
 
-    The folder `passed_over` is left out wherever it lies under one of them.
+    `outputs` are what the run itself writes. They are passed over, or the text would change as it ran.
     """
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist; give a text file or a folder of them")
-    files = (file for path in paths for file in (_walk(path, (), passed_over) if path.is_dir() else [path]))
+    files = (file for path in paths for file in (_walk(path, (), outputs) if path.is_dir() else [path]))
     text = _join(files, set(paths), into, text_field)
     if not text.size:
         reason = f" ({text.skipped[0]})" if text.skipped else ""
@@ -54,25 +54,30 @@ def read_text(
 def read_standard_library(into: IO[bytes]) -> Text:
     """Read the sources of the running Python's standard library."""
     root = Path(sysconfig.get_path("stdlib"))
-    sources = (path for path in _walk(root, _NOT_STANDARD, None) if path.suffix == ".py")
+    sources = (path for path in _walk(root, _NOT_STANDARD, ()) if path.suffix == ".py")
     text = _join(sources, (), into, DEFAULT_FIELD)
     if not text.size:
         raise FileNotFoundError(f"this Python has no standard-library sources in {root}; use --text")
     return replace(text, skipped=[])  # its few repeated files are nothing for the user to act on
 
 
-def _walk(root: Path, excluded: Collection[str], passed_over: Path | None) -> Iterator[Path]:
+def _walk(root: Path, excluded: Collection[str], outputs: Collection[Path]) -> Iterator[Path]:
     """Yield the files under `root` in a fixed order, passing over hidden ones."""
 
     def fail(error: OSError) -> None:
         raise error
 
-    unwanted = passed_over and passed_over.resolve()
+    resolved = [path.resolve() for path in outputs]
     for folder, folders, names in os.walk(root, onerror=fail):
-        shown = (name for name in folders if not name.startswith(".") and name not in excluded)
-        folders[:] = sorted(name for name in shown if Path(folder, name).resolve() != unwanted)
-        paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        here = Path(folder).resolve()
+        written = {path.name for path in resolved if path.parent == here}
+        folders[:] = _shown(folders, {*excluded, *written})
+        paths = (Path(folder, name) for name in _shown(names, written))
         yield from (path for path in paths if path.is_file())
+
+
+def _shown(names: Iterable[str], excluded: Collection[str]) -> list[str]:
+    return sorted(name for name in names if not name.startswith(".") and name not in excluded)
 
 
 def _join(files: Iterable[Path], required: Collection[Path], into: IO[bytes], text_field: str) -> Text:

@@ -126,9 +126,9 @@ def test_a_bad_record_is_named_by_its_line(line, message, tmp_path):
 
 def test_a_run_does_not_read_its_own_output(tmp_path):
     (tmp_path / "out").mkdir()
-    for name in ("a.txt", "out/run.json"):
+    for name in ("a.txt", "config.json", "out/run.json"):
         (tmp_path / name).write_text(name)
-    assert read(tmp_path, passed_over=tmp_path / "out") == b"a.txt\n"
+    assert read(tmp_path, outputs=[tmp_path / "out", tmp_path / "config.json"]) == b"a.txt\n"
 
 
 @pytest.mark.parametrize("name", ["one line.txt", "records.jsonl"])

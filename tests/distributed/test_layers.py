@@ -1,0 +1,119 @@
+"""Every registered type on several ranks, against one process."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import seqmix
+from seqmix.distributed import context_parallel
+from tests.distributed.support import check_model, mesh_of
+from tests.layers.support import (
+    HIDDEN,
+    assert_same,
+    every_type,
+    known_options,
+    make_layer,
+    noise,
+    outcome,
+    unusual_options,
+)
+
+pytestmark = pytest.mark.xdist_group("gloo")
+
+ALL_TYPES = list(seqmix.layer_types())
+
+
+def check_sliced_layer(name):
+    rank, size, length = dist.get_rank(), dist.get_world_size(), 76
+    grouped = known_options(name, {"num_kv_heads": 4, "num_v_heads": 16, "conv_size": 4})
+    whole = make_layer(name, num_heads=8, **unusual_options(name) | grouped)
+    layer = copy.deepcopy(context_parallel(copy.deepcopy(whole), dist.group.WORLD))
+    mask = noise(2, length, like=whole, seed=3) > -0.5
+    mask[1, : length // 2] = False  # a slice with no real token
+
+    def own(x):
+        return x.chunk(size, dim=1)[rank]
+
+    for batch, whole_keywords in [
+        (2, {}),
+        (2, {"attention_mask": mask}),
+        # Documents that are empty, end on a slice's edge, start just before one, and leave padding.
+        (1, {"cu_seqlens": torch.tensor([0, 0, 19, 37, 71])}),
+        (1, {"cu_seqlens": torch.tensor([0, 30])}),
+    ]:
+        x = noise(batch, length, HIDDEN, like=whole)
+        if "attention_mask" in whole_keywords:
+            x[~mask] = float("nan")
+        keywords = {key: own(t) if key == "attention_mask" else t for key, t in whole_keywords.items()}
+
+        def in_place(x, keywords=keywords):
+            """This rank's output among zeros, so that the ranks' outcomes sum to the whole."""
+            y = layer(own(x), **keywords)
+            return torch.cat([y if other == rank else torch.zeros_like(y) for other in range(size)], dim=1)
+
+        actual = {key: tensor.contiguous() for key, tensor in outcome(layer, x, in_place).items()}
+        for tensor in actual.values():
+            dist.all_reduce(tensor)
+        assert_same(actual, outcome(whole, x, **whole_keywords))
+
+
+@every_type
+@pytest.mark.parametrize("size", [2, 4])
+def test_context_parallel_equals_one_process(name, size, groups):
+    groups[size].run(check_sliced_layer, name)
+
+
+@pytest.mark.parametrize(
+    ("size", "wrapper", "context_size"),
+    [
+        *[(2, "ddp", None), (2, "fsdp", None), (4, "ddp", None), (4, "fsdp", None)],
+        *[(4, "ddp", 2), (4, "fsdp", 2), (4, "hybrid", 2), (4, "fsdp", 4)],
+    ],
+)
+def test_a_model_of_every_type_equals_one_process(size, wrapper, context_size, groups):
+    groups[size].run(check_model, ALL_TYPES, wrapper, context_size)
+
+
+@every_type
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_mixed_precision_from_meta_with_recomputation(name, wrapper, groups):
+    groups[2].run(check_model, [name], wrapper, bf16=True, meta=True, recompute=True)
+
+
+@pytest.mark.parametrize(("wrapper", "layers"), [("fsdp", ALL_TYPES), ("ddp", ALL_TYPES[:1])])
+def test_compiled_blocks_with_recomputation_on_sliced_documents(wrapper, layers, groups):
+    groups[2].run(check_model, layers, wrapper, 2, compiled=True, recompute=True, packed=True, shape=(1, 8))
+
+
+def check_mistakes():
+    group, x = dist.group.WORLD, torch.zeros(1, 4, HIDDEN)
+    with pytest.raises(ValueError, match="multiples of 2, but DeltaNet has num_heads=1"):
+        context_parallel(seqmix.build("deltanet", HIDDEN, 1), group)
+    with pytest.raises(ValueError, match="multiples of 2, but PaTHAttention has num_kv_heads=1"):
+        context_parallel(seqmix.build("path", HIDDEN, 2, num_kv_heads=1), group)
+    with pytest.raises(ValueError, match="this Linear has none"):
+        context_parallel(torch.nn.Linear(1, 1), group)
+    layer = context_parallel(seqmix.build("path", HIDDEN, 2), group)
+    with pytest.raises(TypeError, match=r"such as mesh.get_group\(name\), got DeviceMesh"):
+        context_parallel(layer, mesh_of("cpu", 2))
+    with pytest.raises(ValueError, match=r"the same \[batch, time\], got \[\[1, 3\], \[1, 4\]\]"):
+        layer(x[:, : 3 + dist.get_rank()])
+    with pytest.raises(ValueError, match="cu_seqlens must end at or before the length, 8, got 9"):
+        layer(x, cu_seqlens=torch.tensor([0, 9]))
+    cache = layer.new_cache(1)
+    with pytest.raises(ValueError, match="a cache needs whole sequences"):
+        layer(x, cache=cache)
+    assert context_parallel(layer, None)(x, cache=cache).shape == x.shape
+
+    context_parallel(layer, group).project_in = lambda x, context: {"shared": x[:, :, None]}
+    with pytest.raises(ValueError, match="has heads of shared=1"):
+        layer(x)
+    layer.project_in = lambda x, context: context.cu_seqlens
+    with pytest.raises(NotImplementedError, match="only mix may look along time"):
+        layer(x)
+
+
+def test_mistakes_are_explained(groups):
+    groups[2].run(check_mistakes)
