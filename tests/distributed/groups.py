@@ -1,12 +1,13 @@
 """Real processes that form a gloo group on loopback once, and then run one function after another."""
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import sys
 import tempfile
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -59,6 +60,8 @@ class Group:
     def _start(self):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):  # CUDA does not survive a fork
+            multiprocessing.forkserver.ensure_running()
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size or 1):
             ours, theirs = context.Pipe()

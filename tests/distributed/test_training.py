@@ -84,7 +84,7 @@ def test_torchrun_trains_as_one_process_does(text, unbroken, tmp_path):
     result = subprocess.run(
         [*launcher, "-m", "seqmix", "train", "--text", text, "--out", tmp_path, *FLAGS.split()],
         cwd=ROOT,  # which `-m` puts first on the path
-        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK},
+        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
         timeout=240,
