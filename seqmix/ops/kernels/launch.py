@@ -23,7 +23,7 @@ def kernel(function: Callable[..., None]) -> Any:
 def launch(function: Any, programs: int, setting: Setting, *arguments: Any, **constants: Any) -> None:
     """Run ``programs`` copies of a kernel. The grid has one axis, since the other two stop at 65,535."""
     options = {"num_warps": setting.warps, "num_stages": setting.stages, "maxnreg": setting.registers}
-    function[(programs,)](*arguments, **constants, **options)
+    function[(programs,)](*arguments, **constants, **options, enable_fp_fusion=True)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
