@@ -13,7 +13,7 @@ HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.interpreter import patch_once_per_launch
+    from tests.interpreter import check_numpy, patch_once_per_launch
 
     patch_once_per_launch()
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -23,6 +23,11 @@ _seeded = settings(derandomize=True, database=None, deadline=None, suppress_heal
 settings.register_profile("long", _seeded, max_examples=300)
 settings.register_profile("default", _seeded, max_examples=20, phases=[Phase.explicit, Phase.generate])
 settings.load_profile("default")
+
+
+def pytest_configure():
+    if not HAS_GPU:
+        check_numpy()
 
 
 def pytest_runtest_setup(item):

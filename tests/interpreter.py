@@ -4,7 +4,20 @@ It swaps every function of ``triton.language`` for an interpreted one at each la
 of a helper. These kernels call many small helpers, and the repeats would take most of the run.
 """
 
+import numpy
+import pytest
+import triton
+from packaging.version import Version
 from triton.runtime import interpreter
+
+
+def check_numpy():
+    """Give one reason, where every kernel with a loop would fail with a TypeError."""
+    if Version(triton.__version__).release < (3, 7) and Version(numpy.__version__).release >= (2, 4):
+        raise pytest.UsageError(
+            f"Without a GPU the kernels run in Triton's interpreter, which in Triton {triton.__version__} "
+            f"fails with NumPy {numpy.__version__}. Run: pip install 'numpy<2.4'"
+        )
 
 
 def patch_once_per_launch():
