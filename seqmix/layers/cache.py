@@ -1,7 +1,6 @@
 """The cache of a layer or a model: how far each row has come, and what the ops remember of it."""
 
 import contextlib
-import copy
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
@@ -95,10 +94,14 @@ class Cache:
 
     def clone(self) -> Self:
         """Return a cache for the same layer or model that shares no memory with this one."""
-        twin = copy.copy(self)
-        twin._fed = list(self._fed)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _fed=list(self._fed))
         twin._map(torch.clone)
         return twin
+
+    def __copy__(self) -> Self:
+        """A shallow copy would share the tensors but not the host's counts, so calls would corrupt both."""
+        return self.clone()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self.clone()

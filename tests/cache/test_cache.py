@@ -225,3 +225,11 @@ def test_a_call_that_stops_halfway_is_not_built_upon():
         driver.feed(1)
     driver.reset()
     driver.feed(1)
+
+
+def test_a_shallow_copy_is_independent_too():
+    driver = Driver(torch_layer("path"))
+    driver.feed(3)
+    twin, shallow = driver.cache.clone(), copy.copy(driver.cache)
+    driver.feed(2)
+    assert_untouched(shallow, twin)
