@@ -125,7 +125,9 @@ class HybridLM(nn.Module):
         If the save is interrupted, `load` finds either the earlier model or this one. Other files in the
         folder are kept, and files of those two names that are not a seqmix model are never overwritten.
         """
-        storage.write_model(Path(folder), self.config, self.state_dict())
+        # `torch.compile` wraps a block, and puts the wrapper's attribute into the names of its tensors.
+        tensors = {name.replace("._orig_mod.", "."): x for name, x in self.state_dict().items()}
+        storage.write_model(Path(folder), self.config, tensors)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> Self:

@@ -1,5 +1,6 @@
 """Saving and loading a HybridLM."""
 
+import copy
 import json
 import os
 import re
@@ -45,6 +46,15 @@ def test_a_saved_model_loads_as_it_was(name, tmp_path):
     model.save(str(tmp_path / "new" / "model"))
     assert sorted(os.listdir(tmp_path / "new" / "model")) == ["config.json", "model.safetensors"]
     assert_same_model(HybridLM.load(str(tmp_path / "new" / "model")), model)
+
+
+def test_compiled_parts_are_saved_under_their_plain_names(tmp_path):
+    model = make_model()
+    compiled = copy.deepcopy(model)
+    compiled.layers[0] = torch.compile(compiled.layers[0], backend="eager")
+    compiled.lm_head = torch.compile(compiled.lm_head, backend="eager")
+    compiled.save(tmp_path)
+    assert_same_model(HybridLM.load(tmp_path), model)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
