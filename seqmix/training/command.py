@@ -111,17 +111,23 @@ def run(
 
 
 def _build_model(sizes: Sizes, types: list[str], backend: str, seed: int) -> HybridLM:
-    """Build on the CPU, so that the seed gives the same weights on any devices."""
+    """Build on the CPU, so that the seed gives the same weights on any devices.
+
+    The backend stays out of the config, so that the saved model runs on any device too.
+    """
     config = HybridConfig(
         vocab_size=VOCAB_SIZE,
         hidden_size=sizes.hidden_size,
         num_heads=sizes.num_heads,
         num_layers=sizes.num_layers,
         layer_types=types,
-        layer_options={name: {"backend": backend} for name in types},
     )
     torch.manual_seed(seed)
-    return HybridLM(config)
+    model = HybridLM(config)
+    for layer in model.modules():
+        if isinstance(layer, SequenceMixer):
+            layer.backend = backend
+    return model
 
 
 def _check_ranks(ranks: Ranks, sizes: Sizes, settings: dict[str, Any]) -> None:

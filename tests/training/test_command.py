@@ -63,6 +63,12 @@ def test_it_learns_reports_and_saves(text, tmp_path, device, capsys):
     assert loss.item() == pytest.approx(nats, abs=1e-4 if str(device) == "cpu" else 1e-2)  # there it was bf16
 
 
+def test_the_backend_serves_the_run_and_is_not_saved(text, tmp_path, capsys):
+    assert train(text, tmp_path, f"{TINY} --backend reference") == 0
+    assert re.search("backend: +reference\n", capsys.readouterr().out)
+    assert seqmix.HybridLM.load(tmp_path).layers[0].mixer.backend == "auto"
+
+
 def test_the_seed_decides_the_model_and_a_second_run_says_that_it_replaces(text, tmp_path, capsys):
     weights = []
     for seed in (1, 1, 2):
