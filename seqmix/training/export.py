@@ -12,6 +12,10 @@ def run(*, folder: Path, out: Path) -> None:
         storage.check_destination(out)
     with blaming("DIR"):
         checkpoint = Checkpoint.latest(folder)
+        if checkpoint is None and storage.holds_model(folder):
+            raise FileNotFoundError(
+                f"{folder} holds no checkpoint, but it is a model folder already and needs no export"
+            )
         if checkpoint is None:
             raise FileNotFoundError(f"{folder} holds no checkpoint; give the --out of `seqmix train`")
         model = checkpoint.to_model()

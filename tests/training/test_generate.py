@@ -50,6 +50,12 @@ def test_training_ends_with_a_sample(trained):
     assert trained[1].partition("\nsample:")[2].count(LINE) >= 4
 
 
+def test_a_run_too_short_for_a_checkpoint_needs_no_export(tmp_path, capsys):
+    save_untrained(tmp_path)
+    assert main(["export", str(tmp_path), "--out", str(tmp_path / "exported")]) == 1
+    assert "is a model folder already" in capsys.readouterr().err
+
+
 def test_it_continues_the_prompt_in_whole_characters(trained, capsys):
     count = len((LINE * 2).encode()) - len("naï".encode()) - 2
     assert generate(trained[0], "--prompt", "naï", "--temperature", "0", "--max-new-tokens", str(count)) == 0
