@@ -69,12 +69,15 @@ def fla_step(shape: Shape) -> Record:
 
 
 def copy(shape: Shape) -> Record:
-    """A copy of four times the state's size, which is long enough to reach the card's full rate."""
+    """A copy of four times the state's size, which is long enough to reach the card's full rate.
+
+    It negates, since a graph hands a plain copy to the copy engines, which are slower than a kernel.
+    """
     device = torch.device(shape.device)
     source = torch.randn(4 * shape.delta_batch * shape.heads * shape.head_dim**2, device=device)
     target = torch.empty_like(source)
     return {
-        "us": graph_us(partial(target.copy_, source), shape.steps // 4, device),
+        "us": graph_us(partial(torch.neg, source, out=target), shape.steps // 4, device),
         "bytes_moved": 2 * source.nbytes,
     }
 

@@ -159,6 +159,8 @@ class SequenceMixer(nn.Module, ABC):
         shapes = Shapes()
         shapes["hidden_size"] = self.hidden_size
         shapes.check("x", x, "B T hidden_size")
+        if any(weight.device == x.device and weight.dtype == x.dtype for weight in self.parameters()):
+            return shapes
         # Offloaded weights wait on the meta device, and quantised ones are integers: neither says what x is.
         weights = [
             weight for weight in self.parameters() if weight.is_floating_point() and not weight.is_meta

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from seqmix.ops.kernels.settings import Setting
 
@@ -16,7 +17,7 @@ _SIZES = ("length", "padded", "heads", "level", "levels", "count", "sequences", 
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """``triton.jit`` for a kernel that is compiled once, whatever the length and the number of heads."""
+    """``triton.jit`` for a kernel that is compiled once, whatever the length and the number of key heads."""
     return triton.jit(function, do_not_specialize=_SIZES)
 
 
@@ -24,17 +25,38 @@ def launch(function: Any, programs: int, setting: Setting, *arguments: Any, **co
     """Run ``programs`` copies of a kernel. The grid has one axis, since the other two stop at 65,535."""
     options = {"num_warps": setting.warps, "num_stages": setting.stages, "maxnreg": setting.registers}
     function[(programs,)](*arguments, **constants, **options, enable_fp_fusion=True)
+    # At each launch Triton checks that no module constant has changed since it compiled. That takes as long
+    # as the rest of the launch, and these never change.
+    if hasattr(function, "used_global_vals"):
+        function.used_global_vals = {}
+
+
+def describe(x: Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:
+    """A descriptor of ``x``, which ``widen`` or the allocator has aligned.
+
+    Its constructor's checks would cost more host time than the launches that use it.
+    """
+    descriptor = TensorDescriptor.__new__(TensorDescriptor)
+    descriptor.base, descriptor.shape, descriptor.strides, descriptor.block_shape = x, shape, strides, block
+    return descriptor
+
+
+def by_row(x: Tensor, rows: int) -> TensorDescriptor:
+    """A descriptor that loads ``rows`` whole rows of the contiguous ``x``."""
+    width = x.shape[-1]
+    return describe(x, [x.numel() // width, width], [width, 1], [rows, width])
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Make ``device`` the current one, which is where Triton launches."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    elsewhere = device.type == "cuda" and device.index not in (None, torch.cuda.current_device())
+    return torch.cuda.device(device) if elsewhere else contextlib.nullcontext()
 
 
 def widen(x: Tensor, *sizes: int) -> Tensor:
     """``x`` contiguous and aligned to 16 bytes, with zeros filling its last axes up to ``sizes``."""
-    extra = [size - have for size, have in zip(reversed(sizes), reversed(x.shape), strict=False)]
-    if any(extra):
+    if sizes and x.shape[-len(sizes) :] != sizes:
+        extra = [size - have for size, have in zip(reversed(sizes), reversed(x.shape), strict=False)]
         x = F.pad(x, [amount for after in extra for amount in (0, after)])
     x = x.contiguous()
     return x.clone() if x.data_ptr() % 16 else x

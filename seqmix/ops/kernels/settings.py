@@ -94,7 +94,7 @@ def card_of(device: torch.device) -> Card:
 
 def formats_for(card: Card, dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
     """Heads are filled up to a power of two, at least 64: narrower and odd tiles miscompile on Hopper."""
-    sizes = max(64, triton.next_power_of_2(key_size)), max(64, triton.next_power_of_2(value_size))
+    sizes = max(64, 1 << (key_size - 1).bit_length()), max(64, 1 << (value_size - 1).bit_length())
     if dtype == torch.float32:
         # Three-term products need four times the shared memory, hence the shorter chunk.
         exact = torch.backends.cuda.matmul.fp32_precision != "tf32"

@@ -18,7 +18,6 @@ from seqmix.ops.kernels.decode.layout import (
     kernel,
     length_of,
     load_vector,
-    load_vectors,
     place,
     settled_of,
     store_vector,
@@ -74,6 +73,7 @@ def update_state(
     heads: Scalar,
     group: Scalar,
     slots: Scalar,
+    SINGLE: tl.constexpr,
     NORMALIZE: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -84,11 +84,14 @@ def update_state(
     piece, head = program((V + TILE - 1) // TILE)
     value = piece * TILE + tl.arange(0, TILE)
     lines = head * V + (value if V % TILE == 0 else tl.minimum(value, V - 1))
-    state = load_vectors(memory.state, lines, K, WIDTH)
     row = head // heads
     length, settled = length_of(progress.before, row), settled_of(progress.before, row)
     new_length, new_settled = length_of(progress.after, row), settled_of(progress.after, row)
-    state = tl.where(settled > 0, state, 0.0)
+    # Nothing waits for the state until a token's own loads are under way too.
+    channel = tl.arange(0, WIDTH)[None, :]
+    state = tl.load(
+        memory.state + lines[:, None] * K + channel, channel < tl.where(settled > 0, 1, 0) * K, 0.0
+    )
 
     if memory.k is not None:
         for position in range(settled, length):
@@ -99,7 +102,7 @@ def update_state(
             if position + 1 == new_settled:
                 store_vectors(memory.state, lines, value < V, K, state)
 
-    for token in range(tokens):
+    for token in range(1 if SINGLE else tokens):
         at, position = place(head, token, tokens, heads), length + token
         q = load_vector(inputs.q, at // group, True, K, WIDTH)
         k, v, beta, g = _load_token(inputs, at, group, value, K, V, WIDTH)
@@ -143,9 +146,10 @@ def delta_step(
     with on_device(v.device):
         launch(
             update_state,
-            batch * heads * triton.cdiv(value_size, tile),
+            batch * heads * -(-value_size // tile),
             setting,
             *(progress, memory, inputs, out, scale, tokens, heads, heads // k.shape[2], slots),
+            SINGLE=tokens == 1,
             NORMALIZE=normalize_qk,
             K=k.shape[3],
             V=value_size,

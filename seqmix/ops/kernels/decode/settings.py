@@ -24,6 +24,7 @@ class DecodeSettings(NamedTuple):
     carry_programs: int
 
 
+@functools.cache
 def tile_width(channels: int) -> int:
     """As in training, no tile is narrower than 64."""
     return max(64, triton.next_power_of_2(channels))

@@ -1,9 +1,10 @@
 """The forward and backward passes of the delta rule, as sequences of launches.
 
-The forward writes no state but the last. The backward scans forward again for each chunk's state, scans back
+The forward keeps the state on chip. The backward scans forward again for each chunk's state, scans back
 for its gradient, and then does every chunk at once.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from seqmix.ops.kernels.delta.chunks_backward import chunk_backward, gather
 from seqmix.ops.kernels.delta.layout import Sizes, list_chunks, new_rows, slot_count
 from seqmix.ops.kernels.delta.scan import scan_backward, scan_forward
 from seqmix.ops.kernels.delta.split import chain, part_count
-from seqmix.ops.kernels.launch import launch, trim, widen
+from seqmix.ops.kernels.launch import by_row, describe, launch, trim, widen
 
 
 class Inputs(NamedTuple):
@@ -59,8 +60,10 @@ def new_saved(k: Tensor, v: Tensor, sequences: int) -> tuple[Tensor, Tensor, Ten
     )
 
 
-def _by_row(x: Tensor, rows: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x.view(-1, x.shape[-1]), [rows, x.shape[-1]])
+@functools.cache
+def _ragged_layout(width: int, dtype: torch.dtype) -> TensorDescriptor:
+    """The shape and strides of Triton's ragged descriptors, which do not depend on the number of rows."""
+    return create_ragged_descriptor(torch.empty(1, width, dtype=dtype, device="cpu"), [1, 1])
 
 
 class DeltaCall:
@@ -92,7 +95,7 @@ class DeltaCall:
             self.boundaries = torch.arange(0, batch * length + 1, length, dtype=torch.int32, device=q.device)
         else:
             self.boundaries = self.cu_seqlens
-        self.sequences = len(self.boundaries) - 1
+        self.sequences = self.boundaries.shape[0] - 1
         self.inputs = Inputs(
             widen(q, formats.key_size),
             widen(k, formats.key_size),
@@ -110,7 +113,7 @@ class DeltaCall:
         list_chunks(self.boundaries, spans, self.sizes.length, self.formats.chunk)
         launch(
             chunk_forward,
-            len(spans) * self.sizes.heads,
+            spans.shape[0] * self.sizes.heads,
             self.settings.chunks,
             *(q, k, beta, g, spans, chunks, self.scale, self.sizes.heads, self.sizes.shared),
             NORMALIZE=self.normalize,
@@ -131,7 +134,7 @@ class DeltaCall:
         (q, k, v, beta, g), formats, heads = self.inputs, self.formats, self.sizes.heads
         d_out, d_final = widen(d_out, formats.value_size), self._as_state(d_final)
         dq, dk, dv = (new_rows(x, heads, self.cu_seqlens) for x in (q, k, v))
-        scanned = self._new_scanned(len(spans), dq, dv)
+        scanned = self._new_scanned(spans.shape[0], dq, dv)
         parts = max(summaries.shape[1], 1)
         self._scan(chunks, parts, self._chain(summaries, self.initial), scanned=scanned)
         if parts > 1:
@@ -142,7 +145,7 @@ class DeltaCall:
         setting = self.settings.chunks_backward
         launch(
             chunk_backward,
-            len(spans) * heads,
+            spans.shape[0] * heads,
             setting,
             *(self.inputs, scanned, gradients, d_out, chunks.factors, spans, heads, self.sizes.shared),
             CHUNK=formats.chunk,
@@ -185,14 +188,15 @@ class DeltaCall:
         return Scanned(states, sizes, updates, d_states, solved)
 
     def _by_token(self, x: Tensor, columns: int) -> TensorDescriptor:
-        return create_ragged_descriptor(x.view(self.sizes.length, -1), [self.formats.chunk, columns])
+        layout = _ragged_layout(x.shape[2] * x.shape[3], x.dtype)
+        return describe(x, layout.shape, layout.strides, [1, 1, self.formats.chunk, columns])
 
     def _streams(self, chunks: Chunks, values: Tensor, tile: int) -> tuple[TensorDescriptor, ...]:
         return (
             *(self._by_token(x, self.formats.key_size) for x in (self.inputs.q, self.inputs.k)),
             self._by_token(values, tile),
-            *(_by_row(x, self.formats.chunk) for x in chunks[:2]),
-            _by_row(chunks.factors, 1),
+            *(by_row(x, self.formats.chunk) for x in chunks[:2]),
+            by_row(chunks.factors, 1),
         )
 
     def _scan(
@@ -210,7 +214,7 @@ class DeltaCall:
         results: list[Any] = [None if out is None else self._by_token(out, setting.tile), None, None, None]
         if scanned is not None:
             states, updates = (
-                _by_row(scanned.states, setting.tile),
+                by_row(scanned.states, setting.tile),
                 self._by_token(scanned.updates, setting.tile),
             )
             results[1:] = states, scanned.state_sizes, updates
@@ -233,7 +237,7 @@ class DeltaCall:
         setting, d_initial = self.settings.scan_backward, self._new_states(parts)
         streams, results = self._streams(chunks, d_out, setting.tile), [None, None]
         if scanned is not None:
-            results = [_by_row(scanned.d_states, setting.tile), self._by_token(scanned.solved, setting.tile)]
+            results = [by_row(scanned.d_states, setting.tile), self._by_token(scanned.solved, setting.tile)]
         launch(
             scan_backward,
             self.sequences * parts * self.sizes.heads * self.formats.value_size // setting.tile,

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from seqmix.ops.bounds import first_visible
 from seqmix.ops.kernels import settings
-from seqmix.ops.kernels.launch import trim, widen
+from seqmix.ops.kernels.launch import by_row, describe, trim, widen
 from seqmix.ops.kernels.path import ranges
 from seqmix.ops.kernels.path.attention import Context, attend
 from seqmix.ops.kernels.path.attention_backward import Rows, attend_dkv, attend_dq
@@ -174,11 +173,16 @@ class PathCall:
 
     def _streams(self, vectors: Tensor, values: Tensor, *numbers: Tensor | None) -> list[Any]:
         """Descriptors for a chunk of the tree's ``vectors``, of ``values``, and of per-token ``numbers``."""
-        describe, chunk = TensorDescriptor.from_tensor, self.plan.formats.chunk
-        return [
-            describe(vectors.flatten(0, 1), [chunk, vectors.shape[-1]]),
-            describe(values.flatten(2), [1, chunk, values.shape[-1]]),
-            *(None if x is None else describe(x.flatten(0, -2), [1, chunk]) for x in numbers),
+        chunk, (batch, length, heads, width) = self.plan.formats.chunk, values.shape
+        row = heads * width
+        streams = [
+            by_row(vectors, chunk),
+            describe(values, [batch, length, row], [length * row, row, 1], [1, chunk, width]),
+        ]
+        padded = self.plan.sizes.padded
+        return streams + [
+            x if x is None else describe(x, [x.numel() // padded, padded], [padded, 1], [1, chunk])
+            for x in numbers
         ]
 
     def _attend(self, function: Any, heads: int, setting: Setting, *tensors: Any, **constants: Any) -> None:
