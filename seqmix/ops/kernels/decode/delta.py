@@ -90,7 +90,10 @@ def update_state(
     # Nothing waits for the state until a token's own loads are under way too.
     channel = tl.arange(0, WIDTH)[None, :]
     state = tl.load(
-        memory.state + lines[:, None] * K + channel, channel < tl.where(settled > 0, 1, 0) * K, 0.0
+        memory.state + lines[:, None] * K + channel,
+        channel < tl.where(settled > 0, 1, 0) * K,
+        0.0,
+        eviction_policy="evict_first",
     )
 
     if memory.k is not None:
@@ -108,7 +111,8 @@ def update_state(
         k, v, beta, g = _load_token(inputs, at, group, value, K, V, WIDTH)
         state = _absorb(state, k, v, beta, g, NORMALIZE)
         if position + 1 == new_settled:
-            store_vectors(memory.state, lines, value < V, K, state)
+            live = (value < V)[:, None] & (channel < K)
+            tl.store(memory.state + lines[:, None] * K + channel, state, live, eviction_policy="evict_first")
         if NORMALIZE:
             q = unit(q)
         tl.store(out + at * V + value, scale * tl.sum(state * q[None, :], 1), value < V)

@@ -39,7 +39,7 @@ def _table(card: Card, dtype: torch.dtype) -> DecodeSettings:
     """The steps of ``attend`` and ``carry`` must divide ``FOLD``, and that of ``walk`` ``RUN``."""
     half = DecodeSettings(
         rows=Setting(1),
-        delta=Setting(1, tile=2048),
+        delta=Setting(1, tile=512, registers=64),
         walk=Setting(1, step=4),
         attend=Setting(4, 3, 16, 64),
         attend_many=Setting(4, 3 if card.capability == 90 else 2, 64, 64),
