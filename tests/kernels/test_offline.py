@@ -16,7 +16,8 @@ def widest_calls(capability, op, dtype):
     """The head sizes that no others with the same settings exceed."""
     sizes = [size for size in (64, 128, 256) if size <= HEAD_LIMITS[op]]
     card = settings.Card(capability, 132)
-    formats = {(k, v): settings.formats_for(card, dtype, k, v) for k in sizes for v in sizes}
+    formats_for = settings.delta_formats if op == "delta_rule" else settings.formats_for
+    formats = {(k, v): formats_for(card, dtype, k, v) for k in sizes for v in sizes}
     # Only the narrower keys take the delta rule's split, which has a kernel of its own.
     chosen = {pair: (SETTINGS[op](card, x), part_count(card, x, 1024, 1, 2)) for pair, x in formats.items()}
     return [

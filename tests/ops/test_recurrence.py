@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -102,6 +103,12 @@ def test_families_at_long_range(case, family):
 )
 def test_head_sizes_and_dtypes(case):
     case.check(case.inputs(135, "random", states=1), "random", **packing(case, 0, 133))
+
+
+@each_case(op=DELTA, backend="triton", dtype=HALF, sizes=list(product((64, 128), (64, 128, 256))))
+def test_a_lone_long_sequence_at_each_pair_of_head_sizes(case):
+    """It is long enough to be split into parts, wherever the head sizes allow that."""
+    case.check(case.inputs(1030, "random", states=1, halve_beta=True), "random", halve_beta=True)
 
 
 @each_case(bounded=BOTH)

@@ -3,7 +3,7 @@
     g_{j+1} + ... + g_i = G_i - G_j,    G the running sum
 
 In float32 one large gate would spoil that difference for all its neighbours, and ``-inf`` would give NaN. So
-gates are floored at a value that already forgets everything, and ``G`` is kept in float64.
+gates are floored at a value that outweighs any usable logit, and ``G`` is kept in float64.
 """
 
 import triton

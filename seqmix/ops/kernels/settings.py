@@ -1,4 +1,4 @@
-"""The one table of launch settings: number formats, tile shapes, warps and pipeline depths.
+"""The training kernels' launch settings: number formats, tile shapes, warps and pipeline depths.
 
 Nothing is tuned at run time. Triton has miscompiled kernels of this kind silently and a tuner checks only
 speed, so a few fixed settings ship and the tests check the gradients of each.
@@ -101,9 +101,16 @@ def formats_for(card: Card, dtype: torch.dtype, key_size: int, value_size: int) 
         return Formats(32, *sizes, dtype, dtype, "tf32x3" if exact else "tf32")
     # The interpreter computes bfloat16 wrongly.
     unbounded = torch.float32 if triton.knobs.runtime.interpret else torch.bfloat16
-    # The delta rule's backward holds whole values, and only the data-centre cards have room for 256 channels.
+    # The delta rule's backward holds whole values, and only the A100 and Hopper are known to fit 256.
     chunk = 64 if value_size <= 128 or card.capability in (80, 90) else 32
     return Formats(chunk, *sizes, torch.float16, unbounded, "tf32")
+
+
+def delta_formats(card: Card, dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
+    """float16 needs more shared memory than Hopper's widest scan leaves, so it takes that of wider keys."""
+    formats = formats_for(card, dtype, key_size, value_size)
+    widest_scan = card.capability == 90 and formats.key_size == 128 and formats.value_size > 64
+    return formats._replace(key_size=256) if dtype == torch.float16 and widest_scan else formats
 
 
 @functools.cache
@@ -142,9 +149,9 @@ def delta_settings(card: Card, formats: Formats) -> DeltaSettings:
     if card.capability != 90:
         scan = Setting(8, 2 if formats.key_size == 64 else 1, 32, registers=_ALL)
         return DeltaSettings(Setting(4), Setting(8, 1, 32, registers=_ALL), scan, scan, Setting(4, 1, 32))
-    # One program of 128 channels reads each key once; its three stages fill the shared memory.
     scan = scan_backward = Setting(4, 2, 64)
     if formats.value_size > 64 and formats.key_size <= 128:
+        # One program of 128 channels reads each key once; its three stages fill the shared memory.
         scan = scan_backward = Setting(8, 3, 128)
     elif formats.value_size > 64:
         scan = Setting(8, 2, 128)

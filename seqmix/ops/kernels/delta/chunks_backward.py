@@ -1,6 +1,6 @@
 """A chunk's input gradients, from what the two scans left: ``S``, ``U``, ``dS`` and ``F`` (see scan.py).
 
-    dV = beta * F                    dA = (dO U') * D                    the solve gets (F U') * D
+    dV = beta * F                    dA = scale (dO U') * D              the solve gets (F U') * D
     dQ = read * (dO S') + dA K
     dK = write * (U dS') - beta recall * (F S') + dA' Q  +  what the solve gives
 

@@ -46,7 +46,7 @@ class Scanned(NamedTuple):
 def new_saved(k: Tensor, v: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Room for what the forward leaves to the backward: ``Chunks``, their spans, and the parts' summaries."""
     card = settings.card_of(k.device)
-    formats = settings.formats_for(card, k.dtype, k.shape[-1], v.shape[-1])
+    formats = settings.delta_formats(card, k.dtype, k.shape[-1], v.shape[-1])
     length, heads, chunk = v.shape[0] * v.shape[1], v.shape[2], formats.chunk
     slots = slot_count(length, sequences, chunk)
     parts = part_count(card, formats, length, sequences, heads)
@@ -84,7 +84,7 @@ class DeltaCall:
         self.given = Inputs(q, k, v, beta, g)
         self.scale, self.normalize = scale, normalize_qk
         card = settings.card_of(q.device)
-        self.formats = formats = settings.formats_for(card, q.dtype, k.shape[-1], v.shape[-1])
+        self.formats = formats = settings.delta_formats(card, q.dtype, k.shape[-1], v.shape[-1])
         self.settings = settings.delta_settings(card, formats)
         batch, length, heads, _ = v.shape
         self.sizes = Sizes(batch * length, heads, heads // k.shape[2])

@@ -1,9 +1,8 @@
 """The scan over a sequence's chunks, forward and backward, in the factors of chunks.py.
 
-    U  = mixing (beta * (V - recall * (K S)))             dU = scores' dO + write * (K dS)
-    O  = read * (Q S) + scores U                          F  = mixing' dU
-    S <- fade S + K' (write * U)                          dS <- fade dS + Q' (read * dO) - K' (beta recall *
-    F)
+    U  = mixing (beta * (V - recall * (K S)))    dU = scores' dO + write * (K dS)
+    O  = read * (Q S) + scores U                 F  = mixing' dU
+    S <- fade S + K' (write * U)                 dS <- fade dS + Q' (read * dO) - K' (beta recall * F)
 
 Value channels are independent, so a program owns ``TILE`` of them. It holds everything transposed, which
 makes its own tiles the left operand of every product and keeps them in registers.

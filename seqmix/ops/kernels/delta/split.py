@@ -10,7 +10,7 @@ import triton.language as tl
 
 from seqmix.ops.kernels.delta.scan import state_cells
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.settings import Card, Formats
+from seqmix.ops.kernels.settings import Card, Formats, delta_settings
 from seqmix.ops.kernels.tiles import Pointer, Scalar, cells, power_of_two, product, program
 
 _CHANNELS = 128  # of state keep one multiprocessor busy
@@ -23,7 +23,10 @@ def part_count(card: Card, formats: Formats, length: int, sequences: int, heads:
     room = card.multiprocessors * _CHANNELS // (sequences * heads * formats.value_size)
     parts = torch.sym_min(room, length // (sequences * formats.chunk * _MIN_CHUNKS))
     transition_fits = formats.key_size * formats.bounded.itemsize <= 256
-    return torch.sym_min(parts, _MAX_PARTS) if transition_fits and room >= 3 and parts > 1 else 1
+    # [B | A] is scanned in whole tiles.
+    whole_tiles = formats.key_size % delta_settings(card, formats).scan.tile == 0
+    splits = transition_fits and whole_tiles and room >= 3 and parts > 1
+    return torch.sym_min(parts, _MAX_PARTS) if splits else 1
 
 
 @kernel

@@ -1,12 +1,11 @@
 """The leaves of the tree: a chunk's reflections applied to its own queries and keys.
 
-With ``T = X diag(beta)``, ``A = lower(Q W')`` and ``B = strict_lower(W K')``, let ``U = T W`` and ``C = T
-B``:
+T = X diag(beta)    A = lower(Q W')    B = strict_lower(W K')    U = T W    C = T B
 
-    queries, carried back to the chunk's start      Q - A U
-    keys, carried forward to its end                K - C' W
-    the product of its reflections                  I - U' W
-    logits within it                                Q K' - A C
+queries, carried back to the chunk's start      Q - A U
+keys, carried forward to its end                K - C' W
+the product of its reflections                  I - U' W
+logits within it                                Q K' - A C
 """
 
 import triton

@@ -9,6 +9,7 @@ The row is padded with zeros to an even number of chunks; ``padded`` is that len
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -67,10 +68,13 @@ class Plan(NamedTuple):
     def launch(
         self, function: Any, programs: int, setting: Setting, *arguments: Any, **constants: Any
     ) -> None:
-        constants |= {
+        """TF32 drops low bits, which would shorten every reflection. Only attention may ask for it."""
+        precision = "tf32x3" if self.formats.bounded == torch.float32 else self.formats.precision
+        constants = {
             "K": self.formats.key_size,
             "CHUNK": self.formats.chunk,
-            "PRECISION": self.formats.precision,
+            "PRECISION": precision,
+            **constants,
         }
         launch(function, programs, setting, *arguments, **constants)
 
@@ -87,9 +91,9 @@ class Inputs(NamedTuple):
 class Tree(NamedTuple):
     """Every level of the tree. The same layout holds its gradients."""
 
-    queries: Tensor  # [B * HQ, slots * chunk, K] carried back to the midpoint
-    keys: Tensor  # [B * H, slots * chunk, K] carried forward to it
-    products: Tensor  # [B * H, 2 * chunks, K, K] the product of the reflections in each complete half
+    queries: Tensor  # [B * HQ, tree_rows, K] carried back to the midpoint
+    keys: Tensor  # [B * H, tree_rows, K] carried forward to it
+    products: Tensor  # [B * H, 2 * chunks, K, K] of the reflections in each half that is crossed
 
 
 class Diagonal(NamedTuple):

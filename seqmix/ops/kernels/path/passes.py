@@ -195,5 +195,6 @@ class PathCall:
             self.scale,
             *plan.sizes,
             V=plan.formats.value_size,
+            PRECISION=plan.formats.precision,
             **constants,
         )
