@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.decode import table as decode_table
 from benchmarks.harness import results
 from benchmarks.harness.results import Record
-from benchmarks.kernels import table
-from benchmarks.kernels.rows import PATH_FOX_GRID, PATH_GRID
+from benchmarks.kernels import roofline, table
+from benchmarks.kernels.rows import DELTA_GRID, PATH_FOX_GRID, PATH_GRID
 
 FOLDER = Path(__file__).parents[1] / "docs" / "generated"
 
@@ -93,20 +93,48 @@ def plot(run: Record, path: Path) -> bool:
     return True
 
 
-def write(run: Record, folder: Path) -> list[Path]:
-    """Write the report's files and return their paths."""
+def plot_delta(run: Record, path: Path) -> bool:
+    """Draw each side's time on each row of the delta rule. Return whether the run has any."""
+    from matplotlib.figure import Figure
+
+    rows = table.by_table(run).get(DELTA_GRID)
+    if not rows:
+        return False
+    figure = Figure(figsize=(8, 0.9 + 0.5 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    times = {
+        side: [table.milliseconds(row, side, "forward_backward") or 0 for row in rows]
+        for side in run["sides"]
+    }
+    times = {side: figures for side, figures in times.items() if any(figures)}
+    for index, (side, figures) in enumerate(times.items()):
+        places = [place + 0.8 * ((index + 0.5) / len(times) - 0.5) for place in range(len(rows))]
+        axes.barh(places, figures, 0.8 / len(times), label=side)
+    axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
+    axes.set(xlabel="forward and backward, ms", ylim=(len(rows) - 0.5, -0.5))
+    axes.legend()
+    figure.savefig(path, dpi=130)
+    return True
+
+
+def write(run: Record, folder: Path, name: str | None = None, limits: Record | None = None) -> list[Path]:
+    """Write the report's files, with names that start with ``name`` or the run's suite, and return them."""
     folder.mkdir(parents=True, exist_ok=True)
+    name = name or run.get("suite", "kernels")
     if run.get("suite") == "decode":
-        (folder / "decode.md").write_text(decoding(run))
-        return [folder / "decode.md"]
+        (folder / f"{name}.md").write_text(decoding(run))
+        return [folder / f"{name}.md"]
     pages = {"setting": setting(run)}
     pages |= {title: markdown(run, rows) for title, rows in table.by_table(run).items()}
-    paths, suite = [], run.get("suite", "kernels")
+    for row in run["rows"]:
+        if limits and row["name"] == roofline.ROW and "profile" in row["sides"].get(table.OURS, {}):
+            pages["floors"] = _markdown_table(roofline.cells(row, limits["parts"]["ceilings"])) + "\n"
+    paths = []
     for title, text in pages.items():
-        paths.append(folder / f"{suite}-{re.sub(r'[^a-z]+', '-', title.lower())}.md")
+        paths.append(folder / f"{name}-{re.sub(r'[^a-z]+', '-', title.lower())}.md")
         paths[-1].write_text(text)
-    picture = folder / "kernels-path.png"
-    return [*paths, picture] if plot(run, picture) else paths
+    pictures = {folder / f"{name}-path.png": plot, folder / f"{name}-delta-rule.png": plot_delta}
+    return paths + [path for path, draw in pictures.items() if draw(run, path)]
 
 
 def _markdown_table(lines: list[list[str]]) -> str:
@@ -119,11 +147,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, help="default: the newest of the kernels")
     parser.add_argument("--out", type=Path, default=FOLDER, help="default: docs/generated")
+    parser.add_argument("--name", help="how the files' names start (default: the benchmark's name)")
+    parser.add_argument(
+        "--limits", type=Path, help="ceilings from benchmarks.limits, for a profiled run's floors"
+    )
     args = parser.parse_args(argv)
     source = args.results or results.newest("kernels")
     if source is None or not source.is_file():
         parser.error(f"no results at {source or results.FOLDER}; run python -m benchmarks.kernels first")
-    for path in write(results.load(source), args.out):
+    for path in write(results.load(source), args.out, args.name, args.limits and results.load(args.limits)):
         print(path)
 
 

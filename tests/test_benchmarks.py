@@ -3,7 +3,7 @@
 import inspect
 import os
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 import pytest
@@ -14,7 +14,7 @@ from benchmarks import report
 from benchmarks.harness import results
 from benchmarks.harness.warmup import Claims
 from benchmarks.harness.worker import JobFailed, Worker
-from benchmarks.kernels import run, table
+from benchmarks.kernels import roofline, run, table
 from benchmarks.kernels.check import Check
 from benchmarks.kernels.command import main
 from benchmarks.kernels.problem import Problem
@@ -216,6 +216,19 @@ def test_the_command_rejects_unknown_names(arguments, capsys):
     with pytest.raises(SystemExit):
         main(arguments)
     assert arguments[-1] in capsys.readouterr().err
+
+
+def test_the_report_sets_the_delta_kernels_against_their_floors(tmp_path):
+    pytest.importorskip("matplotlib")
+    (row,) = select([roofline.ROW])
+    profile = [{"kernel": name, "ms": 1.0} for name in roofline.work(128)]
+    ours = {"status": "ok", "profile": profile} | {phase: {"ms": 4.0} for phase in table.PASSES}
+    rows = [asdict(row) | {"attention_flops": None, "sides": {"seqmix": ours}}]
+    # One pass over a tensor takes 0.1 ms at this rate, and the backward kernel makes 13.
+    limits = {"parts": {"ceilings": {"bytes_per_second": 2**27 / 1e-4, "flops_per_second": 1e18}}}
+    report.write(results.environment(CPU) | {"sides": ["seqmix"], "rows": rows}, tmp_path, "x", limits)
+    assert "| `chunk_backward` | 1.00 | 1.30 | 0.00 | 0.77 |" in (tmp_path / "x-floors.md").read_text()
+    assert (tmp_path / "x-delta-rule.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_report_gives_ratios_means_and_rates(tmp_path):
