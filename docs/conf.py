@@ -6,7 +6,7 @@ project = "seqmix"
 release = seqmix.__version__
 
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
-exclude_patterns = ["_build"]
+exclude_patterns = ["_build", "generated"]
 
 myst_heading_anchors = 3
 
