@@ -127,6 +127,11 @@ class HybridLM(nn.Module):
         """
         # `torch.compile` wraps a block, and puts the wrapper's attribute into the names of its tensors.
         tensors = {name.replace("._orig_mod.", "."): x for name, x in self.state_dict().items()}
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            described = HybridLM(self.config).state_dict()
+        storage.check_weights(
+            "the model differs from its config, so it could not be loaded", tensors, described
+        )
         storage.write_model(Path(folder), self.config, tensors)
 
     @classmethod
@@ -137,7 +142,8 @@ class HybridLM(nn.Module):
         # Not on the meta device: a user's layer may hold tensors that are in no state_dict.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             model = cls(config)
-        storage.check_weights(folder, saved, model.state_dict())
+        problem = f"{storage.WEIGHTS} does not match {storage.CONFIG} in {folder}"
+        storage.check_weights(problem, saved, model.state_dict())
         model.to(saved["embed_tokens.weight"].dtype)
         for name, tensor in model.state_dict(keep_vars=True).items():
             tensor.data = tensor.data.to(saved[name].dtype)

@@ -84,8 +84,8 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
         raise ValueError(f"cannot load {path}: it is damaged or not a safetensors file ({error})") from error
 
 
-def check_weights(folder: Path, saved: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
-    """Raise unless the `saved` tensors have the names and shapes that the config leads us to expect."""
+def check_weights(problem: str, saved: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+    """Raise `problem` unless the `saved` tensors have the names and shapes that the config leads to."""
     faults = [f"{name} is missing" for name in expected if name not in saved]
     faults += [f"{name} is not part of the model" for name in saved if name not in expected]
     faults += [
@@ -95,7 +95,7 @@ def check_weights(folder: Path, saved: Mapping[str, Tensor], expected: Mapping[s
     ]
     if faults:
         rest = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise ValueError(f"{WEIGHTS} does not match {CONFIG} in {folder}: {'; '.join(faults[:5])}{rest}")
+        raise ValueError(f"{problem}: {'; '.join(faults[:5])}{rest}")
 
 
 def _locate(folder: Path, name: str) -> Path:

@@ -48,6 +48,16 @@ def test_a_saved_model_loads_as_it_was(name, tmp_path):
     assert_same_model(HybridLM.load(str(tmp_path / "new" / "model")), model)
 
 
+def test_a_model_that_could_not_be_loaded_does_not_replace_one_that_can(tmp_path):
+    model = make_model()
+    model.save(tmp_path)
+    changed = copy.deepcopy(model)
+    changed.lm_head = torch.nn.Linear(model.config.hidden_size, 3, bias=False)
+    with pytest.raises(ValueError, match=r"differs from its config.*lm_head\.weight has shape"):
+        changed.save(tmp_path)
+    assert_same_model(HybridLM.load(tmp_path), model)
+
+
 def test_compiled_parts_are_saved_under_their_plain_names(tmp_path):
     model = make_model()
     compiled = copy.deepcopy(model)
