@@ -1,4 +1,4 @@
-"""The cache's contract, case by case, and the errors that bad input gets."""
+"""The cache's size, and the errors that bad input gets. Its laws are in `seqmix.testing`."""
 
 import copy
 
@@ -7,63 +7,8 @@ import torch
 
 import seqmix
 from seqmix.layers import DeltaNet
-from tests.cache.support import Driver, assert_untouched, size_of, tensors_of, torch_layer
-from tests.layers.support import HIDDEN, every_type, make_layer, noise, unusual_options
-
-
-@every_type
-@pytest.mark.parametrize("backend", ["torch", "reference"])
-def test_any_split_gives_the_full_pass(name, backend):
-    driver = Driver(torch_layer(name, backend=backend))
-    for tokens in (1, 2, 61, 65, 1):
-        driver.feed(tokens)
-
-
-@every_type
-def test_prompts_may_be_padded_on_either_side(name):
-    driver = Driver(torch_layer(name), 3)
-    driver.feed(5, [[0, 0, 1, 1, 1], [1, 1, 0, 0, 0], [0] * 5])
-    driver.feed(1)
-    driver.feed(1)
-
-
-@every_type
-def test_rollbacks_share_one_allowance(name):
-    driver = Driver(torch_layer(name), max_rollback=4)
-    driver.feed(8)
-    driver.feed(4)
-    driver.rollback(3)
-    twin = driver.cache.clone()
-    with pytest.raises(ValueError, match=r"n must be from 0 to 1 for row 0, got 2: .*max_rollback=4"):
-        driver.cache.rollback(torch.tensor(2))
-    assert_untouched(driver.cache, twin)
-    driver.feed(1)
-
-
-@every_type
-def test_selected_copies_go_their_own_ways_at_the_same_addresses(name):
-    driver = Driver(torch_layer(name), 3, max_length=80)
-    driver.feed_counts(70, 3, 66)
-    addresses = [x.data_ptr() for x in tensors_of(driver.cache)]
-    driver.select(torch.tensor([2, 0, 0]))
-    driver.feed(1)
-    driver.feed(2)
-    driver.reset()
-    driver.feed(80)
-    assert [x.data_ptr() for x in tensors_of(driver.cache)] == addresses
-
-
-@every_type
-def test_nan_leaves_with_a_reset_or_a_rollback(name):
-    driver = Driver(torch_layer(name), 2, max_rollback=3)
-    driver.feed(70)
-    driver.poison(0, 130)
-    driver.reset([0])
-    driver.feed(1)
-    driver.poison(1, 3)
-    driver.rollback([0, 3])
-    driver.feed(1)
-    driver.feed(70)
+from tests.cache.support import Driver, assert_untouched, size_of, torch_layer
+from tests.layers.support import HIDDEN, every_type, make_layer, noise
 
 
 @every_type
@@ -91,64 +36,6 @@ def test_a_path_cache_is_little_more_than_keys_and_values():
     cache = layer.new_cache(1, max_length=4096)
     layer(torch.zeros(1, 1, 128, dtype=torch.bfloat16), cache=cache)
     assert 1 < size_of(cache) / (2 * 4096 * 128 * 2) < 1.06
-
-
-@every_type
-def test_max_length_counts_each_rows_slots(name):
-    driver = Driver(torch_layer(name), 2, max_length=8, max_rollback=1)
-    driver.feed(8, [[0] * 7 + [1], [1] * 8])
-    driver.reset([1])
-    twin = driver.cache.clone()
-    with pytest.raises(
-        ValueError, match="1 more tokens would pass the cache's max_length=8: a row has had 8"
-    ):
-        driver.feed(1)
-    assert_untouched(driver.cache, twin)
-    driver.rollback([1, 0])
-    driver.feed(1)
-    driver.reset([0])
-    driver.feed(7)
-
-
-@every_type
-def test_a_cached_call_reads_no_values(name):
-    """A meta tensor has no values, so any read on the host would raise."""
-    layer = seqmix.build(name, HIDDEN, 2, device="meta", **unusual_options(name))
-    cache = layer.new_cache(2, max_rollback=2)
-    for tokens in (70, 1):
-        x, mask = torch.empty(2, tokens, HIDDEN, device="meta"), torch.empty(2, tokens, device="meta")
-        assert layer(x, attention_mask=mask, cache=cache).shape == x.shape
-
-
-@every_type
-def test_the_first_call_fixes_the_dtype(name):
-    layer = make_layer(name, dtype=torch.float32)
-    x, cache = noise(1, 72, HIDDEN, like=layer), layer.new_cache(1)
-    with torch.autocast("cpu", torch.bfloat16):
-        y, expected = torch.cat([layer(part, cache=cache) for part in x.split(70, 1)], 1), layer(x)
-    torch.testing.assert_close(y, expected, rtol=0, atol=0.02)
-    with pytest.raises(TypeError, match=r"cache holds torch\.bfloat16.* computes in torch\.float32"):
-        layer(x, cache=cache)
-
-
-@every_type
-def test_backward_through_a_cached_call_raises(name):
-    layer = make_layer(name)
-    y = layer(noise(1, 3, HIDDEN, like=layer), cache=layer.new_cache(1))
-    with pytest.raises(RuntimeError, match="cannot backpropagate through a call with a cache"):
-        y.mul_(2).sum().backward()
-
-
-@every_type
-def test_a_cache_outlives_inference_mode(name):
-    layer = torch_layer(name)
-    with torch.inference_mode():
-        driver = Driver(layer, 2)
-        driver.feed(3)
-        driver.feed(70)
-        driver.select([1])
-        driver.cache = copy.deepcopy(driver.cache)
-    driver.feed(1)
 
 
 def test_a_compiled_layer_takes_a_cache():

@@ -1,12 +1,12 @@
-"""The laws that every registered type obeys, for outputs and all gradients."""
-
-from itertools import accumulate, pairwise
+"""Every registered type under the public laws, and under more cases of them than `check_layer` tries."""
 
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
 
+from seqmix.testing import LAWS, check_layer
+from seqmix.testing.sequences import check_masked, check_packed, check_reference
 from tests.layers.support import (
     HIDDEN,
     assert_same,
@@ -16,46 +16,40 @@ from tests.layers.support import (
     make_layer,
     noise,
     outcome,
-    set_decay,
     unusual_options,
 )
 
-NAN = float("nan")
-
-
-def assert_matches_reference(layer, x, **keywords):
-    actual = outcome(layer, x, **keywords)
-    layer.backend = "reference"
-    assert_same(actual, outcome(layer, x, **keywords))
+# These laws are checked once, with the options that strain them. The others get default and unusual options.
+STRAINS = {
+    "lengths": {},
+    "head_sizes": {},
+    "extremes": {"allow_neg_eigval": True},
+    "precision": {"qk_norm": True},
+    "compilation": {},
+}
 
 
 @every_type
-@pytest.mark.parametrize("length", [0, 1, 63, 64, 65, 75, 192, 1100])
-def test_any_length_gives_the_recurrence(name, length, device):
+@pytest.mark.parametrize("law", LAWS)
+@pytest.mark.filterwarnings("error:Mismatch dtype")
+def test_law(name, law, device):
+    choices = [known_options(name, STRAINS[law])] if law in STRAINS else [{}, unusual_options(name)]
+    for options in choices:
+        # The cache's laws run on the torch backend, which a GPU would only slow down.
+        check_layer(name, laws=law, device="cpu" if law.startswith("cache") else device, **options)
+
+
+@every_type
+def test_a_long_row_gives_the_recurrence(name, device):
     layer = make_layer(name, device)
-    assert_matches_reference(layer, noise(1 if length > 100 else 2, length, HIDDEN, like=layer))
+    check_reference(layer, noise(1, 1100, HIDDEN, like=layer))
 
 
 @every_type
-@pytest.mark.parametrize(("key_size", "value_size"), [(32, 64), (64, 32), (8, 8), (33, 17), (96, 192)])
-def test_any_head_size_gives_the_recurrence(name, key_size, value_size, device):
-    layer = make_layer(name, device, **known_options(name, {"head_dim": key_size, "head_v_dim": value_size}))
-    assert_matches_reference(layer, noise(1, 70, HIDDEN, like=layer))
-
-
-@every_type
-@pytest.mark.parametrize("rate", [2, 20, 1e4])
-def test_strong_decay_gives_the_recurrence(name, rate, device):
-    layer = make_layer(name, device)
-    set_decay(layer, rate)
-    assert_matches_reference(layer, noise(1, 70, HIDDEN, like=layer))
-
-
-@every_type
-@pytest.mark.parametrize("size", [0, 1], ids=["zeros", "one token repeated"])
-def test_identical_tokens_give_the_recurrence(name, size, device):
-    layer = make_layer(name, device, **known_options(name, {"allow_neg_eigval": True}))
-    assert_matches_reference(layer, size * noise(1, 1, HIDDEN, like=layer).repeat(1, 130, 1))
+def test_odd_head_sizes_give_the_recurrence(name, device):
+    options = {"head_dim": 33, "head_v_dim": 17, "rope_fraction": 32 / 33}
+    layer = make_layer(name, device, **known_options(name, options))
+    check_reference(layer, noise(1, 70, HIDDEN, like=layer))
 
 
 @every_type
@@ -71,56 +65,14 @@ def test_triton_backend_gives_the_recurrence(name, device):
 
 
 @every_type
-def test_later_tokens_and_other_rows_change_nothing(name, device):
-    layer = make_layer(name, device)
-    x = noise(2, 80, HIDDEN, like=layer).requires_grad_()
-    y = layer(x)
-    torch.testing.assert_close(layer(x[:1, :70]), y[:1, :70], rtol=1e-9, atol=1e-12)
-    (gradient,) = torch.autograd.grad(y[0, 69].sum(), x)
-    assert gradient[0, :70].all()
-    assert not gradient[0, 70:].any()
-    assert not gradient[1].any()
-
-
-@every_type
 @given(
     lengths=st.lists(st.integers(0, 70), min_size=1, max_size=4),
     tail=st.integers(0, 30),
     unusual=st.booleans(),
 )
-@example(lengths=[5, 4], tail=0, unusual=False)
-@example(lengths=[70, 70], tail=0, unusual=True)
-@example(lengths=[0, 5, 0, 4], tail=0, unusual=False)
-@example(lengths=[50, 50], tail=28, unusual=False)
-@example(lengths=[1, 1, 2, 1], tail=1, unusual=False)
-@example(lengths=[0], tail=3, unusual=False)
-@example(lengths=[0], tail=0, unusual=False)
 def test_packed_equals_separate(name, device, lengths, tail, unusual):
     layer = make_layer(name, device, **(unusual_options(name) if unusual else {}))
-    bounds = [0, *accumulate(lengths)]
-    x = noise(1, bounds[-1] + tail, HIDDEN, like=layer)
-    x[:, bounds[-1] :] = NAN
-
-    def separately(x):
-        documents = [layer(x[:, start:end]) for start, end in pairwise(bounds)]
-        return torch.cat([*documents, x.new_zeros(1, tail, HIDDEN)], dim=1)
-
-    cu_seqlens = torch.tensor(bounds, device=device, dtype=torch.int32 if unusual else torch.int64)
-    packed = outcome(layer, x, cu_seqlens=cu_seqlens)
-    assert_same(packed, outcome(layer, x, separately))
-    assert not packed["output"][:, bounds[-1] :].any()
-    assert not packed["x"][:, bounds[-1] :].any()
-
-
-@every_type
-@pytest.mark.parametrize("bounds", [[0, 5, 9], [0, 70, 140]])
-def test_no_gradient_crosses_a_boundary(name, bounds, device):
-    layer = make_layer(name, device)
-    x = noise(1, bounds[-1], HIDDEN, like=layer).requires_grad_()
-    y = layer(x, cu_seqlens=torch.tensor(bounds, device=device))
-    (gradient,) = torch.autograd.grad(y[:, bounds[1] :].sum(), x)
-    assert not gradient[:, : bounds[1]].any()
-    assert gradient[:, bounds[1] :].all()
+    check_packed(layer, lengths, tail, torch.int32 if unusual else torch.int64)
 
 
 masks = st.integers(0, 70).flatmap(
@@ -133,47 +85,8 @@ masks = st.integers(0, 70).flatmap(
 @every_type
 @given(
     rows=masks,
-    filler=st.sampled_from([100.0, NAN]),
+    filler=st.sampled_from([100.0, float("nan")]),
     dtype=st.sampled_from([torch.bool, torch.long, torch.float]),
 )
-@example(rows=[[0, 0, 0, 1, 1, 1]], filler=100.0, dtype=torch.long)
-@example(rows=[[0, 0, 0, 1, 1, 1]], filler=NAN, dtype=torch.bool)
-@example(rows=[[1, 0, 1, 1, 0, 1], [0] * 6, [1] * 6], filler=NAN, dtype=torch.float)
-@example(rows=[[0, 0]], filler=NAN, dtype=torch.bool)
-@example(rows=[[], []], filler=NAN, dtype=torch.bool)
 def test_padding_anywhere_equals_the_unpadded_run(name, device, rows, filler, dtype):
-    layer = make_layer(name, device)
-    real = torch.tensor(rows, dtype=torch.bool, device=device)
-    x = noise(*real.shape, HIDDEN, like=layer).masked_fill(~real[..., None], filler)
-
-    def unpadded(x):
-        y = torch.zeros_like(x)
-        for row, keep in enumerate(real):
-            y[row, keep] = layer(x[row, keep][None])[0]
-        return y
-
-    masked = outcome(layer, x, attention_mask=real.to(dtype))
-    assert_same(masked, outcome(layer, x, unpadded))
-    assert not masked["output"][~real].any()
-    assert not masked["x"][~real].any()
-
-
-@every_type
-def test_a_batch_of_no_rows_gives_no_rows(name, device):
-    layer = make_layer(name, device)
-    x = noise(0, 5, HIDDEN, like=layer)
-    assert outcome(layer, x)["output"].shape == x.shape
-    assert layer(x, attention_mask=torch.ones(0, 5, device=device)).shape == x.shape
-
-
-@every_type
-def test_slices_and_broadcast_gradients_give_the_contiguous_result(name, device):
-    layer = make_layer(name, device)
-    wide = noise(1, 40, 3 * HIDDEN, like=layer).requires_grad_()
-    bounds = torch.tensor([0, -1, 7, -1, 20], device=device)[::2]
-    y = layer(wide[:, ::2, 1::3], cu_seqlens=bounds)
-    y.sum().backward()
-    x = wide[:, ::2, 1::3].detach().contiguous().requires_grad_()
-    expected = layer(x, cu_seqlens=bounds.contiguous())
-    expected.backward(torch.ones_like(expected))
-    assert_same({"output": y, "x": wide.grad[:, ::2, 1::3]}, {"output": expected, "x": x.grad})
+    check_masked(make_layer(name, device), rows, filler, dtype)

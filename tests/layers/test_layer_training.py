@@ -1,84 +1,24 @@
-"""Every registered type inside other people's trainers: modes, precision, compilation and initialisation."""
+"""What trainers can rely on in the built-in types, beyond the laws in `seqmix.testing`."""
 
 import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
 
 import seqmix
+from seqmix.testing.subject import Subject, padded_batch
+from seqmix.testing.training import reinitialised
 from tests.layers.support import (
     HIDDEN,
     assert_same,
     every_type,
     known_options,
     make_kernel_layer,
-    make_layer,
     noise,
     outcome,
     unusual_options,
 )
-
-# bf16 rounds by up to 2^-8, and a gradient passes some twenty roundings on its way through a layer and back.
-BF16_BUDGET = 5e-2
-
-
-def padded_batch(layer, length=20):
-    x = noise(2, length, HIDDEN, like=layer)
-    return x, noise(2, length, like=x, seed=3) > -0.7
-
-
-@every_type
-def test_eval_mode_and_checkpointing_keep_the_gradients(name, device):
-    layer = make_layer(name, device)
-    x, mask = padded_batch(layer)
-    expected = outcome(layer, x, attention_mask=mask)
-    recomputed = outcome(layer, x, lambda x: checkpoint(layer, x, attention_mask=mask, use_reentrant=False))
-    assert_same(recomputed, expected)
-    assert_same(outcome(layer.eval(), x, attention_mask=mask), expected)
-    assert all(gradient.any() for gradient in expected.values())
-
-
-@every_type
-@pytest.mark.filterwarnings("error:Mismatch dtype")
-@pytest.mark.parametrize("how", ["autocast", "weights"])
-def test_bf16_stays_near_float64(name, how, device):
-    layer = make_kernel_layer(name, device, **known_options(name, {"qk_norm": True}))
-    x = noise(2, 70, HIDDEN, like=layer)
-    if how == "weights":
-        layer, x = layer.bfloat16(), x.bfloat16()
-
-    def call(x):
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=how == "autocast"):
-            return layer(x)
-
-    actual = outcome(layer, x, call)
-    assert actual["output"].dtype == torch.bfloat16
-    layer.double().backend = "torch"
-    assert_same(actual, outcome(layer, x.double()), BF16_BUDGET)
-
-
-@every_type
-def test_bf16_keeps_its_range(name, device):
-    layer = make_kernel_layer(name, device, dtype=torch.bfloat16)
-    x = noise(2, 70, HIDDEN, like=layer).requires_grad_()
-    y = layer(x)
-    upstream = noise(*y.shape, like=y, seed=2)
-    (usual,) = torch.autograd.grad(y, x, upstream, retain_graph=True)
-    (tiny,) = torch.autograd.grad(y, x, upstream * 2**-27)
-    assert_same({"output": tiny * 2**27}, {"output": usual}, 2**-8)
-    assert layer(1e6 * x).isfinite().all()
-
-
-@every_type
-def test_compiles_as_one_graph(name, device):
-    torch.compiler.reset()
-    layer = make_kernel_layer(name, device)
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    x, mask = padded_batch(layer)
-    keywords = {"attention_mask": mask.long()}
-    assert_same(outcome(layer, x, compiled, **keywords), outcome(layer, x, **keywords), 1e-4)
 
 
 @every_type
@@ -103,35 +43,10 @@ def test_new_lengths_do_not_keep_recompiling(name, device, monkeypatch):
 
 
 @every_type
-def test_forward_reads_no_values(name):
-    """A meta tensor has no values, so any read on the host would raise."""
-    layer = seqmix.build(name, HIDDEN, 2, device="meta")
-    x = torch.empty(1, 70, HIDDEN, device="meta")
-    assert layer(x, attention_mask=torch.empty(1, 70, dtype=torch.long, device="meta")).shape == x.shape
-    assert layer(x, cu_seqlens=torch.empty(4, dtype=torch.long, device="meta")).shape == x.shape
-
-
-@every_type
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_reset_after_meta_initialises_everything(name, dtype, device):
-    torch.set_default_dtype(dtype)
-    try:
-        layer = seqmix.build(
-            name,
-            HIDDEN,
-            256,
-            device="meta",
-            **unusual_options(name) | known_options(name, {"num_v_heads": 256}),
-        )
-        assert {(p.device.type, p.dtype) for p in layer.parameters()} == {("meta", dtype)}
-        layer.to_empty(device=device).requires_grad_(False)
-        for parameter in layer.parameters():
-            parameter.fill_(float("nan"))
-        layer.reset_parameters()
-    finally:
-        torch.set_default_dtype(torch.float32)
-    for key, parameter in layer.named_parameters():
-        assert parameter.isfinite().all(), key
+def test_reset_after_meta_draws_from_the_usual_ranges(name, dtype, device):
+    options = unusual_options(name) | known_options(name, {"num_heads": 256, "num_v_heads": 256})
+    for key, parameter in reinitialised(Subject(name, device, options), dtype).named_parameters():
         if key == "A_log":
             assert 1 <= parameter.exp().min() < parameter.exp().max() <= 16.1
         elif key == "dt_bias":

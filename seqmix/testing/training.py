@@ -1,0 +1,148 @@
+"""The laws that other people's trainers rely on: gradients, modes, precision, compiling and initialising."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+
+from seqmix.layers import SequenceMixer
+from seqmix.testing.subject import (
+    NAN,
+    Subject,
+    assert_same,
+    case,
+    noise,
+    outcome,
+    padded_batch,
+    require,
+    seeded,
+    tokens,
+)
+
+# bf16 rounds by up to 2^-8, and a gradient passes some twenty roundings on its way through a layer and back.
+BF16_BUDGET = 5e-2
+
+
+def gradients(subject: Subject) -> None:
+    """The input and every parameter get a gradient, and it agrees with finite differences."""
+    layer = subject.build()
+    x, mask = padded_batch(layer)
+    results = outcome(layer, x, attention_mask=mask)
+    upstream = noise(*x.shape, like=x, seed=2)
+    leaves = {"x": x, **dict(layer.named_parameters())}
+
+    @torch.no_grad()
+    def loss(name: str, step: Tensor) -> float:
+        moved = leaves | {name: leaves[name] + step}
+        y = functional_call(layer, moved, (moved.pop("x"),), {"attention_mask": mask})
+        return float((y * upstream).sum())
+
+    require(results.pop("output").any(), "the output is 0")
+    for name, gradient in results.items():
+        require(gradient.any(), f"{name} gets no gradient")
+        step = 1e-5 * gradient / gradient.norm()
+        slope, size = (loss(name, step) - loss(name, -step)) / 2e-5, float(gradient.norm())
+        require(
+            abs(slope - size) <= 1e-3 * size + 1e-8,
+            f"the gradient of {name} has size {size:.6g}, but the slope along it is {slope:.6g}",
+        )
+
+
+def modes(subject: Subject) -> None:
+    """Activation checkpointing and `eval()` change neither the output nor the gradients."""
+    layer = subject.build()
+    x, mask = padded_batch(layer)
+    expected = outcome(layer, x, attention_mask=mask)
+    with case("checkpointing"):
+        again = outcome(layer, x, lambda x: checkpoint(layer, x, attention_mask=mask, use_reentrant=False))
+        assert_same(again, expected)
+    with case("eval()"):
+        assert_same(outcome(layer.eval(), x, attention_mask=mask), expected)
+
+
+def precision(subject: Subject) -> None:
+    """Under autocast and with bf16 weights, results stay near float64's and keep bf16's range."""
+    for autocast in (True, False):
+        with case("autocast" if autocast else "bf16 weights"):
+            _check_bf16(subject.build_for_kernels(), autocast)
+
+    layer = subject.build_for_kernels(dtype=torch.bfloat16)
+    x = tokens(layer, 2, 70).requires_grad_()
+    y = layer(x)
+    upstream = noise(*y.shape, like=y, seed=2)
+    (usual,) = torch.autograd.grad(y, x, upstream, retain_graph=True)
+    (tiny,) = torch.autograd.grad(y, x, upstream * 2**-27)
+    with case("a gradient scaled by 2^-27"):
+        assert_same({"output": y, "x": tiny * 2**27}, {"output": y, "x": usual}, 2**-8)
+    require(layer(1e6 * x).isfinite().all(), "inputs of 1e6 overflow in bf16")
+
+
+def _check_bf16(layer: SequenceMixer, autocast: bool) -> None:
+    x = tokens(layer, 2, 70)
+    if not autocast:
+        layer, x = layer.bfloat16(), x.bfloat16()
+
+    def call(x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
+            return layer(x)
+
+    actual = outcome(layer, x, call)
+    require(actual["output"].dtype == torch.bfloat16, f"the output is {actual['output'].dtype}")
+    layer.double().backend = "torch"
+    assert_same(actual, outcome(layer, x.double()), BF16_BUDGET)
+
+
+def compilation(subject: Subject) -> None:
+    """`torch.compile` takes the layer as one graph, with the same results."""
+    torch.compiler.reset()
+    layer = subject.build_for_kernels()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    x, mask = padded_batch(layer)
+    mask = mask.long()
+    assert_same(
+        outcome(layer, x, compiled, attention_mask=mask), outcome(layer, x, attention_mask=mask), 1e-4
+    )
+
+
+def no_host_reads(subject: Subject) -> None:
+    """No value is read on the host, which would stall a GPU. So the layer runs on `meta`, which has none."""
+    layer = subject.construct(device="meta")
+    x = torch.empty(1, 70, layer.hidden_size, device="meta")
+    for name, shape in (("attention_mask", (1, 70)), ("cu_seqlens", (4,))):
+        y = layer(x, **{name: x.new_empty(shape, dtype=torch.long)})
+        require(y.shape == x.shape, f"the output is {y.shape}, with {name}")
+
+
+def meta_init(subject: Subject) -> None:
+    """After building on `meta` and `to_empty`, `reset_parameters` initialises every parameter and buffer."""
+    for dtype in (torch.float32, torch.bfloat16):
+        reinitialised(subject, dtype)
+
+
+def reinitialised(subject: Subject, dtype: torch.dtype) -> SequenceMixer:
+    """Check `meta_init` with `dtype` as torch's default, and return the layer."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        layer = subject.construct(device="meta")
+        for name, parameter in layer.named_parameters():
+            require(parameter.is_meta, f"{name} is built on {parameter.device}, not on the given device")
+            require(parameter.dtype == dtype, f"{name} is {parameter.dtype}, not the default {dtype}")
+        layer.to_empty(device=subject.device).requires_grad_(False)
+        for _, tensor in _floats(layer):
+            tensor.fill_(NAN)
+        with seeded(0, subject.device):
+            layer.reset_parameters()
+    finally:
+        torch.set_default_dtype(default)
+    for name, tensor in _floats(layer):
+        require(tensor.isfinite().all(), f"reset_parameters leaves {name} unset or not finite, in {dtype}")
+    return layer
+
+
+def _floats(layer: SequenceMixer) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
+        if tensor.is_floating_point():
+            yield name, tensor
