@@ -1,0 +1,71 @@
+"""Small models from transformers' delta-rule families, on their plain PyTorch code."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+_SIZES = {
+    "vocab_size": 32,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 3,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "eos_token_id": None,
+}
+_DENSE = {"intermediate_size": 16}
+_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 8,
+    "head_dim": 16,
+    "experts_implementation": "eager",
+}
+FAMILIES = {
+    "qwen3_next": ("Qwen3NextForCausalLM", _EXPERTS),
+    "qwen3_5": ("Qwen3_5ForCausalLM", _DENSE | {"head_dim": 16}),
+    "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", _EXPERTS),
+    "olmo_hybrid": ("OlmoHybridForCausalLM", _DENSE),
+}
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def modeling_modules():
+    """Imported with flash-linear-attention hidden, or the stock models would bind its kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "fla", None)
+        return {
+            name: importlib.import_module(f"transformers.models.{name}.modeling_{name}") for name in FAMILIES
+        }
+
+
+def make_peer(family, **changes):
+    class_name, sizes = FAMILIES[family]
+    model_class = getattr(modeling_modules()[family], class_name)
+    torch.manual_seed(0)
+    return shake(model_class(model_class.config_class(**_SIZES | sizes | changes)))
+
+
+@torch.no_grad()
+def shake(module):
+    """Move norms and biases off 1 and 0 and weaken the decay, all of which would hide a wrong mapping."""
+    for name, parameter in module.named_parameters():
+        if parameter.ndim == 1:
+            parameter.add_(0.2 * torch.randn_like(parameter))
+        if name.endswith("A_log"):
+            parameter.sub_(4)
+        elif name.endswith(("g_proj.bias", "f_proj.bias")):
+            parameter.add_(2)
+    return module
