@@ -1,0 +1,1 @@
+"""The papers' experiments, run on seqmix's layers."""

@@ -1,0 +1,85 @@
+"""Addition, with every number written from its lowest digit."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.harness.results import Record
+from benchmarks.papers.experiment import UNSCORED, Batch, Experiment, Presentation, Sample, Variant, integers
+
+PLUS, EQUALS, END = 10, 11, 12
+
+
+@dataclass(frozen=True)
+class Sums:
+    """`a + b = c` and end marks; a and b have `fewest` to `most` digits. The answer is c and one mark."""
+
+    fewest: int
+    most: int
+
+    def __call__(self, rows: int, source: torch.Generator) -> Batch:
+        place = torch.arange(self.most + 1, device=source.device)
+        (a, a_size), (b, b_size) = self._number(rows, place, source), self._number(rows, place, source)
+        c = a + b
+        for i in range(self.most):
+            c[:, i + 1] += c[:, i] // 10
+        c %= 10
+        c_size = (place * (c > 0)).amax(1, keepdim=True) + 1
+
+        position = torch.arange(3 * self.most + 4, device=source.device)
+        text, start = torch.full((rows, len(position)), END, device=source.device), 0
+        for digits, size, mark in (a, a_size, PLUS), (b, b_size, EQUALS), (c, c_size, END):
+            offset = (position - start).expand_as(text)
+            written = F.pad(digits, (0, 1)).scatter(1, size, mark).gather(1, offset.clamp(0, self.most + 1))
+            is_inside = (offset >= 0) & (offset <= size)
+            text, start = torch.where(is_inside, written, text), start + size + 1
+        return text[:, :-1], text.masked_fill(~is_inside, UNSCORED)[:, 1:]
+
+    def _number(self, rows: int, place: Tensor, source: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Digits, of which the highest is not 0, and how many there are."""
+        size = integers(self.fewest, self.most, (rows, 1), source)
+        digits = integers(0, 9, (rows, len(place)), source) * (place < size)
+        return digits.scatter(1, size - 1, integers(1, 9, (rows, 1), source)), size
+
+
+_DIGITS = 10
+_MIXED = {"1 to 10 digits": Sums(1, _DIGITS), "1 to 20": Sums(1, 2 * _DIGITS)}
+_EQUAL = {str(n): Sums(n, n) for n in range(2, 2 * _DIGITS + 1)}
+
+
+def _variant(layer: str) -> Variant:
+    model = {"vocab_size": 16, "hidden_size": 256, "num_heads": 4, "num_layers": 4, "layer_types": layer}
+    tests = {name: Sample(sums, 4096) for name, sums in _MIXED.items()}
+    tests |= {name: Sample(sums, 512) for name, sums in _EQUAL.items()}
+    return Variant(layer, model, Sums(1, _DIGITS), Sample(Sums(1, _DIGITS), 4096), tests)
+
+
+def _right(scores: Record) -> float:
+    """If each token is the likeliest after the right ones before it, greedy decoding gives the answer."""
+    return 100 - 100 * scores["wrong_rows"] / scores["rows"]
+
+
+EXPERIMENT = Experiment(
+    name="addition",
+    variants=[_variant(layer) for layer in ("rope", "nope", "tape", "path")],
+    batch_size=256,
+    steps=8000,
+    search_steps=1500,
+    rates=(3e-4, 1e-3, 3e-3),
+    side_by_side=12,
+    presentation=Presentation(
+        task="Add two numbers, written from the lowest digit. In training each has 1 to 10 digits. The "
+        "figures are the percentage of sums that are wholly right. A quarter of the sums of 1 to 20 digits "
+        "are of trained lengths.",
+        paper="The TAPE paper trains on 40 digits and tests on 80, four times ours. Its figures are no pass "
+        "mark, since its public code for this task drops the rotated queries and keys.",
+        columns={
+            name: lambda tests, name=name: f"{_right(tests[name]):.1f}" for name in (*_MIXED, "12", "20")
+        },
+        published={"1 to 20": {"rope": "26.3", "tape": "32.8"}},
+        curve=lambda tests: [(int(name), _right(tests[name])) for name in _EQUAL],
+        axes={"xlabel": "digits in both numbers", "ylabel": "right sums, %", "xticks": (2, 5, 10, 15, 20)},
+    ),
+)
