@@ -2,5 +2,6 @@
 
 from seqmix.ops.delta import delta_rule
 from seqmix.ops.path import path_attention
+from seqmix.ops.softmax import attention
 
-__all__ = ["delta_rule", "path_attention"]
+__all__ = ["attention", "delta_rule", "path_attention"]

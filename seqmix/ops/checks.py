@@ -87,6 +87,28 @@ def checked_window(window: int | None) -> int | None:
     return int(window)
 
 
+def checked_softmax(
+    shapes: Shapes, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, scale: float | None, window: int | None
+) -> tuple[float, int | None]:
+    """Check what every kind of softmax attention takes, and return ``scale`` and ``window``."""
+    shapes.check("q", q, "B T HQ K")
+    shapes.check("k", k, "B T H K")
+    shapes.check("v", v, "B T H V")
+    if g is not None:
+        shapes.check("g", g, "B T HQ")
+    check_qkv(q, k, v)
+    check_grouping("q", shapes["HQ"], shapes["H"])
+    return checked_scale(scale, shapes["K"]), checked_window(window)
+
+
+def checked_prune(prune: bool | None, q: Tensor) -> bool:
+    """By default only 16-bit input is pruned, whose rounding hides what pruning drops."""
+    if prune is None:
+        return q.dtype.itemsize == 2
+    check_flag("prune", prune)
+    return prune
+
+
 def checked_boundaries(cu_seqlens: Tensor | None, shapes: Shapes) -> Tensor | None:
     """``cu_seqlens`` as contiguous int32, checked against the sizes ``B`` and ``T`` of ``shapes``."""
     if cu_seqlens is None:

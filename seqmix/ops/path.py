@@ -61,21 +61,10 @@ def path_attention(
         The output, ``[B, T, HQ, V]``, in the dtype of ``v``.
     """
     shapes = checks.Shapes()
-    shapes.check("q", q, "B T HQ K")
-    shapes.check("k", k, "B T H K")
-    shapes.check("v", v, "B T H V")
+    scale, window = checks.checked_softmax(shapes, q, k, v, g, scale, window)
     shapes.check("w", w, "B T H K")
     shapes.check("beta", beta, "B T H")
-    if g is not None:
-        shapes.check("g", g, "B T HQ")
-    checks.check_qkv(q, k, v)
-    checks.check_grouping("q", shapes["HQ"], shapes["H"])
-    scale = checks.checked_scale(scale, shapes["K"])
-    window = checks.checked_window(window)
-    cu_seqlens = checks.checked_boundaries(cu_seqlens, shapes)
-    if prune is None:
-        prune = q.dtype.itemsize == 2
-    checks.check_flag("prune", prune)
+    cu_seqlens, prune = checks.checked_boundaries(cu_seqlens, shapes), checks.checked_prune(prune, q)
 
     backend = resolve_backend(backend, "path_attention", q.device, q.dtype, max(shapes["K"], shapes["V"]))
     return _IMPLEMENTATIONS[backend](q, k, v, w, beta, g, scale, window, cu_seqlens, prune)

@@ -1,6 +1,7 @@
 """The ops token by token, straight from their definitions. With ``H_t = I - beta_t w_t w_t'``:
 
     PaTH:   logit[i, j] = scale * k_j' H_{j+1} ... H_i q_i  +  (g_{j+1} + ... + g_i)
+    plain attention is PaTH with every H_t = I
     delta:  S_t = exp(g_t) H_t S_{t-1} + beta_t k_t v_t',    o_t = scale * S_t' q_t,    where w = k
 
 This is the specification of the other backends and shares none of their algebra. It is slow, and it reads
@@ -9,6 +10,7 @@ This is the specification of the other backends and shares none of their algebra
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -58,6 +60,11 @@ def path_attention(
     documents = _documents(q.shape[1], cu_seqlens)
     out, _ = _run(step, inputs, documents, [nothing] * len(documents))
     return out.to(v.dtype)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    """PaTH with reflections of no strength."""
+    return path_attention(q, k, v, torch.zeros_like(k), torch.zeros_like(k[..., 0]), *rest)
 
 
 def delta_rule(

@@ -8,5 +8,6 @@ from seqmix.ops.decode.convolution import short_convolution
 from seqmix.ops.decode.delta import delta_rule
 from seqmix.ops.decode.feed import Feed
 from seqmix.ops.decode.path import path_attention
+from seqmix.ops.decode.softmax import attention
 
-__all__ = ["Feed", "delta_rule", "path_attention", "short_convolution"]
+__all__ = ["Feed", "attention", "delta_rule", "path_attention", "short_convolution"]

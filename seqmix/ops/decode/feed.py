@@ -9,7 +9,9 @@ Nothing that cannot be undone is done to a token until it has settled, and no op
 rollback only lowers ``length``, and a reset only clears both counts.
 """
 
-from collections.abc import Callable
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -71,6 +73,18 @@ class Feed:
                 self._memories[self.recalled] = grow(self._memories[self.recalled])
         self.recalled += 1
         return self._memories[self.recalled - 1]
+
+    @contextlib.contextmanager
+    def stretched(self, steps: int) -> Iterator["Feed"]:
+        """The same call, for an op that sees each token as ``steps`` in a row."""
+        inner = copy.copy(self)
+        inner.progress = Progress(*(steps * marks for marks in self.progress))
+        inner.tokens, inner.max_rollback = steps * self.tokens, steps * self.max_rollback
+        inner.reach = steps * self.reach
+        try:
+            yield inner
+        finally:
+            self.recalled = inner.recalled
 
     def most(self, counts: Tensor, limit: int) -> int:
         """A bound on per-row counts of earlier tokens. It is ``limit`` where reading them would stall."""

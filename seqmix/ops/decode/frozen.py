@@ -1,10 +1,12 @@
-"""What PaTH does with its frozen keys, in plain PyTorch. The kernels have a class with the same methods."""
+"""What attention does with its frozen keys, in plain PyTorch. ``KernelFrozen`` has the same methods."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from seqmix.ops.decode import rings
 from seqmix.ops.decode.feed import Feed
-from seqmix.ops.decode.memory import FOLD, Crossing, Near, PathMemory
+from seqmix.ops.decode.memory import FOLD, AttentionMemory, Crossing, KeyMemory, Near, PathMemory
 from seqmix.ops.portable.chunks import NEVER
 from seqmix.ops.portable.path import attend_causally
 from seqmix.ops.portable.softmax import Attended, average, merge
@@ -14,25 +16,31 @@ _TILE = 128
 
 
 class PortableFrozen:
-    def __init__(self, feed: Feed, memory: PathMemory, window: int | None) -> None:
+    def __init__(self, feed: Feed, memory: KeyMemory, window: int | None) -> None:
         self.memory, self.window = memory, window
         self.length, settled = feed.progress.before.unbind(1)
-        self.boundary = settled // FOLD * FOLD
+        self.boundary = settled // FOLD * FOLD if isinstance(memory, PathMemory) else self.length
         self.used = feed.most(self.boundary, memory.v.shape[2])
 
     def attend_within(
-        self, q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor | None, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        w: Tensor | None,
+        beta: Tensor | None,
+        g: Tensor | None,
+        scale: float,
     ) -> tuple[Tensor, Tensor]:
-        """PaTH attention among these tokens alone, and its log-sum-exp ``[B, T, HQ]``."""
+        """Attention among these tokens alone, and its log-sum-exp ``[B, T, HQ]``."""
         out, lse = attend_causally(q, k, v, w, beta, g, scale, self.window)
         return out, lse.squeeze(-1)
 
     def attend(self, near: Near) -> Tensor:
         """The attention of the queries once they have also seen the frozen keys."""
         memory, tokens = self.memory, near.out.shape[1]
-        slot, slots = torch.arange(self.used, device=self.length.device), memory.v.shape[2]
-        position = slot + (self.boundary[:, None] - 1 - slot) // slots * slots
-        first = self.length[:, None].long() + torch.arange(tokens, device=slot.device) + 1
+        position = rings.positions(self.boundary, self.used, memory.v.shape[2])
+        first = self.length[:, None].long() + torch.arange(tokens, device=position.device) + 1
         first = (
             torch.zeros_like(first) if self.window is None else (first - min(self.window, 2**31)).clamp(min=0)
         )
@@ -56,6 +64,16 @@ class PortableFrozen:
             far = Attended(far.out.view(out.shape), far.lse.view(*lse.shape, 1))
             pieces.append(merge(Attended(out, lse[..., None]), far).out.transpose(1, 2))
         return torch.cat(pieces, dim=1)
+
+    def sum_gates(self) -> None:
+        """Fill plain attention's ``gates`` from its ``g``, each by adding up only the gates that it spans."""
+        memory = self.memory
+        assert isinstance(memory, AttentionMemory) and memory.g is not None and memory.gates is not None
+        # The rings may be longer than the row, and no token before the first has a gate.
+        back = self.length[:, None].long() - 1 - torch.arange(self.used, device=self.length.device)
+        slot = (back % memory.g.shape[2])[:, None].expand(-1, memory.g.shape[1], -1)
+        g = torch.where(back[:, None] >= 0, memory.g.gather(2, slot), 0)
+        memory.gates.scatter_(2, slot, F.pad(g, (1, -1)).cumsum(2))
 
     def carry(self, crossing: Crossing) -> None:
         """Take the frozen keys to the new boundary."""

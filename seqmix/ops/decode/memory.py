@@ -44,6 +44,19 @@ class PathMemory(NamedTuple):
     v: Tensor  # [B, H, slots, V] of the tail too
 
 
+class AttentionMemory(NamedTuple):
+    """``PathMemory`` for keys that never change: each freezes at once, so the boundary is ``length``."""
+
+    keys: Tensor
+    sizes: Tensor
+    gates: Tensor | None  # summed afresh from g at each call, since a rollback cannot subtract -inf
+    v: Tensor
+    g: Tensor | None  # [B, HQ, slots]
+
+
+KeyMemory = PathMemory | AttentionMemory
+
+
 class Near(NamedTuple):
     """Each query's attention over the tokens from the boundary on, and what it takes past the boundary."""
 

@@ -18,6 +18,12 @@ def take(x: Tensor, start: Tensor, count: int) -> Tensor:
     return x[_rows(x), _run(start, count) % x.shape[1]]
 
 
+def positions(stop: Tensor, count: int, slots: int) -> Tensor:
+    """The latest position before ``stop`` in each of the first ``count`` slots. It may be negative."""
+    slot = torch.arange(count, device=stop.device)
+    return slot + (stop[:, None] - 1 - slot) // slots * slots
+
+
 def keep_first(x: Tensor, counts: Tensor) -> Tensor:
     """``x`` with zeros after each row's first ``counts`` tokens."""
     return _select(torch.arange(x.shape[1], device=x.device) < counts[:, None], x, 0)

@@ -79,6 +79,7 @@ CONVOLUTION = Stream(Setting(1, 3, 256, 4), resident=12)
 CONVOLUTION_BACKWARD = Stream(Setting(1, 3, 256, 4), resident=8)
 UNIT_CONVOLUTION = Stream(Setting(1, 3, 128, 4), resident=16)
 UNIT_CONVOLUTION_BACKWARD = Stream(Setting(1, 3, 128, 4), resident=12)
+ROTATION = Setting(4, 3, 1024)  # its tile counts pairs of channels
 NORM = Setting(4, 1, 2048)
 NORM_BACKWARD = Stream(Setting(4, 3, 2048), resident=4)
 

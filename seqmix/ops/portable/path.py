@@ -9,6 +9,8 @@ Neighbouring spans L and R then join pairwise. Their keys and queries meet at th
 between them are a plain ``Q_R K_L'``, and the joined span has
 
     Q_R <- Q_R P_L'        K_L <- K_L P_R        P <- P_L P_R
+
+Without ``w`` and ``beta`` nothing is carried, and this is plain attention.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +26,15 @@ from seqmix.ops.portable.chunks import CHUNK, NEVER, from_chunks, gate_sums, hou
 from seqmix.ops.portable.softmax import Attended, attend_to_past, average, band_bias, merge
 
 
+class Leaves(NamedTuple):
+    """What each chunk's own reflections make of it."""
+
+    logits: Tensor  # within the chunk, before the gate and the mask
+    queries: Tensor
+    keys: Tensor
+    product: Tensor | None
+
+
 class Span(NamedTuple):
     """A run of tokens that have attended to each other, with all that its neighbours need of it.
 
@@ -34,7 +45,7 @@ class Span(NamedTuple):
     queries: Tensor  # scaled, and carried back to the span's start
     keys: Tensor  # carried forward to its end
     values: Tensor
-    product: Tensor  # H_first ... H_last, [..., K, K]
+    product: Tensor | None  # H_first ... H_last, [..., K, K]
     out: Tensor  # attention within the span
     lse: Tensor
     query_gates: Tensor | None  # g_first + ... + g_i
@@ -46,12 +57,16 @@ class Span(NamedTuple):
         return Span(*[part[0] for part in parts]), Span(*[part[1] for part in parts])
 
 
+def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    return path_attention(q, k, v, None, None, *rest)
+
+
 def path_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    w: Tensor,
-    beta: Tensor,
+    w: Tensor | None,
+    beta: Tensor | None,
     g: Tensor | None,
     scale: float,
     window: int | None,
@@ -66,11 +81,12 @@ def path_attention(
     position = torch.arange(length, device=q.device)[:, None]
     first = first_visible(length, None, cu_seqlens, q.device)[:, None]
     real = (first <= position)[..., None]
-    q, k, v, w = (torch.where(real, x, 0) for x in (q, k, v, w))
-    beta = torch.where(real[..., 0], beta, 0)
+    q, k, v = (torch.where(real, x, 0) for x in (q, k, v))
+    if w is not None and beta is not None:
+        w, beta = torch.where(real, w, 0), torch.where(real[..., 0], beta, 0)
     # A gate that forgets everything parts each document, and each padding token, from all before it.
     g = torch.where(
-        first < position, torch.zeros_like(beta, dtype=dtype) if g is None else g.to(dtype), NEVER
+        first < position, k.new_zeros(k.shape[:3], dtype=dtype) if g is None else g.to(dtype), NEVER
     )
     return torch.where(real, attend_causally(q, k, v, w, beta, g, scale, window).out.to(v.dtype), 0)
 
@@ -79,8 +95,8 @@ def attend_causally(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    w: Tensor,
-    beta: Tensor,
+    w: Tensor | None,
+    beta: Tensor | None,
     g: Tensor | None,
     scale: float,
     window: int | None,
@@ -95,32 +111,38 @@ def attend_causally(
 
     with no_autocast(q.device):
         gates = None if g is None else chunked(g[..., None])
-        chunks = chunk_spans(
-            scale * chunked(q), chunked(k), chunked(v), chunked(w), chunked(beta[..., None]), gates, window
-        )
+        queries, keys = scale * chunked(q), chunked(k)
+        if w is None or beta is None:
+            leaves = Leaves(queries @ keys.mT, queries, keys, None)
+        else:
+            leaves = reflect_chunks(queries, keys, chunked(w), chunked(beta[..., None]))
+        chunks = chunk_spans(leaves, chunked(v), gates, window)
         whole = join_all(chunks, window)
     return Attended(*(from_chunks(x.flatten(2, 3), length, dtype) for x in (whole.out, whole.lse)))
 
 
-def chunk_spans(
-    q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor | None, window: int | None
-) -> Span:
-    """Each chunk as a span. ``q`` is already scaled, and ``beta`` and ``g`` end in an axis of size 1."""
+def reflect_chunks(q: Tensor, k: Tensor, w: Tensor, beta: Tensor) -> Leaves:
+    """``q`` is already scaled, and ``beta`` ends in an axis of size 1."""
     solve = householder_solve(w, beta)
     query_overlap = (q @ w.mT).tril()
     key_steps = solve @ (w @ k.mT).tril(-1)
     steps = solve @ w
+    return Leaves(
+        logits=q @ k.mT - query_overlap @ key_steps,
+        queries=q - query_overlap @ steps,
+        keys=k - key_steps.mT @ w,
+        product=torch.eye(w.shape[-1], dtype=w.dtype, device=w.device) - steps.mT @ w,
+    )
 
-    logits = q @ k.mT - query_overlap @ key_steps
-    logits = logits + band_bias(logits, 0, window)
+
+def chunk_spans(leaves: Leaves, v: Tensor, g: Tensor | None, window: int | None) -> Span:
+    """Each chunk as a span. ``g`` ends in an axis of size 1."""
+    logits = leaves.logits + band_bias(leaves.logits, 0, window)
     query_gates = key_gates = None
     if g is not None:
         gates, query_gates, key_gates = gate_sums(g)
         logits = logits + gates
-    out, lse = average(logits, v)
-
-    product = torch.eye(w.shape[-1], dtype=w.dtype, device=w.device) - steps.mT @ w
-    return Span(q - query_overlap @ steps, k - key_steps.mT @ w, v, product, out, lse, query_gates, key_gates)
+    return Span(leaves.queries, leaves.keys, v, leaves.product, *average(logits, v), query_gates, key_gates)
 
 
 def join(left: Span, right: Span, window: int | None) -> Span:
@@ -131,11 +153,14 @@ def join(left: Span, right: Span, window: int | None) -> Span:
         assert left.key_gates is not None and right.query_gates is not None and right.key_gates is not None
         query_gates = _cat(left.query_gates, right.query_gates + left.query_gates[..., -1:, :])
         key_gates = _cat(left.key_gates + right.query_gates[..., -1:, :], right.key_gates)
+    queries, keys, product = right.queries, left.keys, None
+    if left.product is not None and right.product is not None:
+        queries, keys, product = queries @ left.product.mT, keys @ right.product, left.product @ right.product
     return Span(
-        queries=_cat(left.queries, right.queries @ left.product.mT),
-        keys=_cat(left.keys @ right.product, right.keys),
+        queries=_cat(left.queries, queries),
+        keys=_cat(keys, right.keys),
         values=_cat(left.values, right.values),
-        product=left.product @ right.product,
+        product=product,
         out=_cat(left.out, out),
         lse=_cat(left.lse, lse),
         query_gates=query_gates,
