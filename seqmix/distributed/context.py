@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from seqmix.distributed.exchange import Exchange
 from seqmix.layers import MixContext, SequenceMixer
+from seqmix.layers.base import Tokens
 from seqmix.layers.padding import Packing, real_tokens
 from seqmix.models import HybridLM
 from seqmix.ops.checks import Shapes
@@ -66,11 +67,11 @@ class _GroupSplit:
         return None if real is None else self._exchange.own_part(real, 1)
 
     def run_steps(
-        self, layer: SequenceMixer, x: Tensor, real: Tensor | None, cu_seqlens: Tensor | None
-    ) -> Tensor:
-        exchange, tokenwise = self._exchange, _SliceContext()
+        self, layer: SequenceMixer, tokens: Tokens, real: Tensor | None, cu_seqlens: Tensor | None
+    ) -> Tokens:
+        exchange, tokenwise, x = self._exchange, _SliceContext(), tokens[0]
         self._check_equal_slices(x)
-        heads = layer.project_in(x, tokenwise)
+        heads = layer._to_heads(tokens, tokenwise)
         _check_heads(layer, {f"heads of {name}": h.shape[2] for name, h in heads.items()}, exchange.size)
         heads = {name: exchange.to_heads(h) for name, h in heads.items()}
         if real is not None and cu_seqlens is None and x.numel():
@@ -80,7 +81,7 @@ class _GroupSplit:
         else:
             boundaries = None if cu_seqlens is None else cu_seqlens.to(torch.int32)
             mixed = layer.mix(heads, _HeadsContext(exchange, boundaries))
-        return layer.project_out(exchange.to_tokens(mixed), x, tokenwise)
+        return layer._from_heads(exchange.to_tokens(mixed), tokens, tokenwise)
 
     def _check_equal_slices(self, x: Tensor) -> None:
         """An all-to-all of unequal parts would hang or read garbage. On a GPU this does not wait."""

@@ -1,5 +1,6 @@
 """The base class of every layer, which owns `forward`."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, Self
@@ -15,6 +16,9 @@ from seqmix.ops.backends import check_backend
 from seqmix.ops.checks import Shapes
 from seqmix.ops.decode import Feed
 
+# What a call takes or gives for each token, `[batch, time, channels]` each: x, then any side stream.
+Tokens = list[Tensor]
+
 
 class TokenSplit(Protocol):
     """How a call proceeds when each of several ranks holds a slice of the tokens."""
@@ -25,8 +29,8 @@ class TokenSplit(Protocol):
         """`padding.real_tokens` for this rank's slice."""
 
     def run_steps(
-        self, layer: "SequenceMixer", x: Tensor, real: Tensor | None, cu_seqlens: Tensor | None
-    ) -> Tensor:
+        self, layer: "SequenceMixer", tokens: Tokens, real: Tensor | None, cu_seqlens: Tensor | None
+    ) -> Tokens:
         """The layer's three steps, from this rank's slice of the input to its slice of the output."""
 
 
@@ -104,23 +108,7 @@ class SequenceMixer(nn.Module, ABC):
             cache: From `new_cache`. The real tokens of `x` then continue its rows, and are added to it. It
                 cannot be combined with `cu_seqlens`, and the result cannot be backpropagated through.
         """
-        shapes = self._check_input(x)
-        find_real = real_tokens if self._split is None else self._split.real_tokens
-        real = find_real(shapes, cu_seqlens, attention_mask)
-        x = clear_padding(x, real)
-        if self._split is not None:
-            if cache is not None:
-                raise ValueError("a cache needs whole sequences; call context_parallel(module, None) first")
-            y = self._split.run_steps(self, x, real, cu_seqlens)
-        elif cache is not None:
-            y = run_cached(self, cache, x, real, cu_seqlens, lambda feed: self._continue(x, real, feed))
-        elif real is not None and cu_seqlens is None and x.numel():
-            packing = Packing.of(real)
-            y = packing.unpack(self._run_steps(packing.pack(x), MixContext(cu_seqlens=packing.cu_seqlens)))
-        else:
-            boundaries = None if cu_seqlens is None else cu_seqlens.to(torch.int32)
-            y = self._run_steps(x, MixContext(cu_seqlens=boundaries))
-        return clear_padding(y, real)
+        return self._serve([x], self._check_input(x), cu_seqlens, attention_mask, cache)[0]
 
     def new_cache(self, batch_size: int, max_length: int | None = None, max_rollback: int = 0) -> Cache:
         """Return an empty cache for this layer. Its first call allocates it, and fixes its dtype.
@@ -140,20 +128,59 @@ class SequenceMixer(nn.Module, ABC):
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, head_dim={self.head_dim}, backend={self.backend!r}"
 
-    def _run_steps(self, x: Tensor, context: MixContext) -> Tensor:
-        return self.project_out(self.mix(self.project_in(x, context), context), x, context)
+    def _factory(self) -> dict[str, Any]:
+        """The device and dtype of the parameters so far, for a subclass that adds more."""
+        weight = next(self.parameters())
+        return {"device": weight.device, "dtype": weight.dtype}
 
-    def _continue(self, x: Tensor, real: Tensor | None, feed: Feed) -> Tensor:
+    def _serve(
+        self,
+        given: Tokens,
+        shapes: Shapes,
+        cu_seqlens: Tensor | None,
+        attention_mask: Tensor | None,
+        cache: Cache | None,
+    ) -> Tokens:
+        find_real = real_tokens if self._split is None else self._split.real_tokens
+        real = find_real(shapes, cu_seqlens, attention_mask)
+        tokens = [clear_padding(x, real) for x in given]
+        if self._split is not None:
+            if cache is not None:
+                raise ValueError("a cache needs whole sequences; call context_parallel(module, None) first")
+            results = self._split.run_steps(self, tokens, real, cu_seqlens)
+        elif cache is not None:
+            steps = functools.partial(self._continue, tokens, real)
+            results = run_cached(self, cache, tokens, real, cu_seqlens, steps)
+        elif real is not None and cu_seqlens is None and real.numel():
+            packing = Packing.of(real)
+            context = MixContext(cu_seqlens=packing.cu_seqlens)
+            results = [packing.unpack(y) for y in self._run_steps([packing.pack(x) for x in tokens], context)]
+        else:
+            boundaries = None if cu_seqlens is None else cu_seqlens.to(torch.int32)
+            results = self._run_steps(tokens, MixContext(cu_seqlens=boundaries))
+        return [clear_padding(y, real) for y in results]
+
+    def _run_steps(self, tokens: Tokens, context: MixContext) -> Tokens:
+        return self._from_heads(self.mix(self._to_heads(tokens, context), context), tokens, context)
+
+    def _to_heads(self, tokens: Tokens, context: MixContext) -> dict[str, Tensor]:
+        return self.project_in(tokens[0], context)
+
+    def _from_heads(self, mixed: Tensor, tokens: Tokens, context: MixContext) -> Tokens:
+        return [self.project_out(mixed, tokens[0], context)]
+
+    def _continue(self, tokens: Tokens, real: Tensor | None, feed: Feed) -> Tokens:
         if feed.tokens == 0:
-            return self._run_steps(x, MixContext())
+            return self._run_steps(tokens, MixContext())
         context = CachedContext(feed, type(self).__name__)
         if real is None or feed.tokens == 1:
-            y = self._run_steps(x, context)
+            results = self._run_steps(tokens, context)
         else:
             order, place = real_first(real)
-            y = self._run_steps(x.take_along_dim(order, 1), context).take_along_dim(place, 1)
+            results = self._run_steps([x.take_along_dim(order, 1) for x in tokens], context)
+            results = [y.take_along_dim(place, 1) for y in results]
         context.check_used()
-        return y
+        return results
 
     def _check_input(self, x: Tensor) -> Shapes:
         shapes = Shapes()

@@ -202,21 +202,23 @@ def _integers(name: str, given: Any) -> list[int]:
 def run_cached(
     caller: nn.Module,
     cache: Cache,
-    x: Tensor,
+    tokens: list[Tensor],
     real: Tensor | None,
     cu_seqlens: Tensor | None,
-    steps: Callable[[Feed], Tensor],
-) -> Tensor:
-    """Run the `steps` of a layer or a model on `x` as one cached call, with no autograd and no compiler."""
+    steps: Callable[[Feed], list[Tensor]],
+) -> list[Tensor]:
+    """Run the `steps` of a layer or a model on `tokens` as one cached call: no autograd, no compiler."""
     if not isinstance(cache, Cache):
         raise TypeError(f"cache must be None or come from new_cache, got {type(cache).__name__}")
     if cu_seqlens is not None:
         raise ValueError("give cu_seqlens or cache, not both; a cache takes one sequence a row, with a mask")
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(run_cached)(caller, cache, x, real, cu_seqlens, steps)
-    with torch.no_grad(), cache._feeding(caller, x, real) as feed:
-        y = steps(feed)
-    return _NoBackward.apply(y, x, *caller.parameters()) if torch.is_grad_enabled() else y
+        return torch.compiler.disable(run_cached)(caller, cache, tokens, real, cu_seqlens, steps)
+    with torch.no_grad(), cache._feeding(caller, tokens[0], real) as feed:
+        results = steps(feed)
+    if torch.is_grad_enabled():
+        return [_NoBackward.apply(y, *tokens, *caller.parameters()) for y in results]
+    return results
 
 
 class _NoBackward(torch.autograd.Function):

@@ -1,5 +1,8 @@
 """What a layer's steps are given: the ops that look along time, bound to the call's packing or cache."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
 from seqmix import ops
@@ -26,6 +29,22 @@ class MixContext:
         cached call, reading it raises `NotImplementedError`.
         """
         return self._cu_seqlens
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        g: Tensor | None = None,
+        scale: float | None = None,
+        window: int | None = None,
+        backend: str = "auto",
+    ) -> Tensor:
+        """Return `ops.attention` over each sequence."""
+        return ops.attention(
+            q, k, v, g=g, scale=scale, window=window, cu_seqlens=self.cu_seqlens, backend=backend
+        )
 
     def path_attention(
         self,
@@ -75,6 +94,14 @@ class MixContext:
             x, weight, cu_seqlens=self.cu_seqlens, unit_length=unit_length, backend=backend
         )
 
+    def _positions(self, x: Tensor) -> Tensor:
+        """Positions for the tokens of `x`, `[batch or 1, time]`. Only their differences mean anything."""
+        return torch.arange(x.shape[1], device=x.device)[None]
+
+    def _stretched(self, steps: int, run: Callable[["MixContext"], Tensor]) -> Tensor:
+        """Call `run` with a context whose ops see each token as `steps` in a row."""
+        return run(MixContext(cu_seqlens=None if self.cu_seqlens is None else steps * self.cu_seqlens))
+
 
 class CachedContext(MixContext):
     """The same ops, continuing the sequences in a cache. Each row's real tokens come before its padding."""
@@ -85,6 +112,19 @@ class CachedContext(MixContext):
     @property
     def cu_seqlens(self) -> Tensor | None:
         raise self._refusal()
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        g: Tensor | None = None,
+        scale: float | None = None,
+        window: int | None = None,
+        backend: str = "auto",
+    ) -> Tensor:
+        return decode.attention(self._feed, q, k, v, g, scale, window, backend)
 
     def path_attention(
         self,
@@ -118,6 +158,13 @@ class CachedContext(MixContext):
     def _convolve(self, x: Tensor, weight: Tensor, unit_length: bool, backend: str) -> Tensor:
         return decode.short_convolution(self._feed, x, weight, unit_length, backend)
 
+    def _positions(self, x: Tensor) -> Tensor:
+        return self._feed.progress.before[:, :1] + super()._positions(x)
+
+    def _stretched(self, steps: int, run: Callable[[MixContext], Tensor]) -> Tensor:
+        with self._feed.stretched(steps) as feed:
+            return run(CachedContext(feed, self._layer_name))
+
     def check_used(self) -> None:
         """A layer that has left nothing in the cache would start afresh at every call."""
         if self._feed.recalled == self._recalled:
@@ -126,5 +173,5 @@ class CachedContext(MixContext):
     def _refusal(self) -> NotImplementedError:
         return NotImplementedError(
             f"{self._layer_name} cannot take a cache: its mix must look along time only through the "
-            "context's path_attention and delta_rule"
+            "context's attention, path_attention and delta_rule"
         )

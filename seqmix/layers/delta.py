@@ -32,7 +32,10 @@ class DeltaNet(SequenceMixer):
         options: `head_dim` and `backend`, as for `SequenceMixer`.
     """
 
+    no_weight_decay = ("A_log", "dt_bias")
     _op = "delta_rule"
+    _is_gated = False
+    num_steps = 1  # for each token; `DeltaProduct` takes more
 
     def __init__(
         self,
@@ -57,43 +60,69 @@ class DeltaNet(SequenceMixer):
         self.allow_neg_eigval = allow_neg_eigval
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        key_size, value_size = num_heads * self.head_dim, self.num_v_heads * self.head_v_dim
-        self.q_proj = nn.Linear(hidden_size, key_size, bias=False, **factory)
+        query_size, out_size = num_heads * self.head_dim, self.num_v_heads * self.head_v_dim
+        key_size, value_size = self.num_steps * query_size, self.num_steps * out_size
+        self.q_proj = nn.Linear(hidden_size, query_size, bias=False, **factory)
         self.k_proj = nn.Linear(hidden_size, key_size, bias=False, **factory)
         self.v_proj = nn.Linear(hidden_size, value_size, bias=False, **factory)
-        self.b_proj = nn.Linear(hidden_size, self.num_v_heads, bias=False, **factory)
-        self.q_conv1d = ShortConvolution(key_size, conv_size, **factory)
+        self.b_proj = nn.Linear(hidden_size, self.num_steps * self.num_v_heads, bias=False, **factory)
+        self.q_conv1d = ShortConvolution(query_size, conv_size, **factory)
         self.k_conv1d = ShortConvolution(key_size, conv_size, **factory)
         self.v_conv1d = ShortConvolution(value_size, conv_size, **factory)
         self.o_norm = RMSNorm(self.head_v_dim, positive_float("norm_eps", norm_eps), **factory)
-        self.o_proj = nn.Linear(value_size, hidden_size, bias=False, **factory)
+        self.o_proj = nn.Linear(out_size, hidden_size, bias=False, **factory)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self._is_gated:
+            self._reset_decay()
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
         x = narrow(x)
         beta = widen(self.b_proj(x)).sigmoid()
-        return {
+        heads = {
             "q": self.q_proj(x).unflatten(-1, (-1, self.head_dim)),
             "k": self.k_proj(x).unflatten(-1, (-1, self.head_dim)),
             "v": self.v_proj(x).unflatten(-1, (-1, self.head_v_dim)),
             "beta": 2 * beta if self.allow_neg_eigval else beta,
         }
+        if self._is_gated:
+            heads["g"] = -widen(self.A_log).exp() * F.softplus(widen(self.a_proj(x)) + widen(self.dt_bias))
+        return heads
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
+        q, k, v = self._convolved(heads, context)
         return context.delta_rule(
-            self.q_conv1d(heads["q"], context, self.backend),
-            self.k_conv1d(heads["k"], context, self.backend),
-            self.v_conv1d(heads["v"], context, self.backend),
-            beta=heads["beta"],
-            g=heads.get("g"),
-            normalize_qk=True,
-            backend=self.backend,
+            q, k, v, beta=heads["beta"], g=heads.get("g"), normalize_qk=True, backend=self.backend
         )
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
-        return self.o_proj(self.o_norm(mixed, self._output_gate(x), self.backend).flatten(-2))
+        gate = self.g_proj(x).unflatten(-1, (-1, self.head_v_dim)) if self._is_gated else None
+        return self.o_proj(self.o_norm(mixed, gate, self.backend).flatten(-2))
 
-    def _output_gate(self, x: Tensor) -> Tensor | None:
-        return None
+    def _convolved(self, heads: dict[str, Tensor], context: MixContext) -> tuple[Tensor, Tensor, Tensor]:
+        return (
+            self.q_conv1d(heads["q"], context, self.backend),
+            self.k_conv1d(heads["k"], context, self.backend),
+            self.v_conv1d(heads["v"], context, self.backend),
+        )
+
+    def _add_gates(self) -> None:
+        """Give the layer the decay and the output gate of `GatedDeltaNet`."""
+        self._is_gated, factory = True, self._factory()
+        self.a_proj = nn.Linear(self.hidden_size, self.num_v_heads, bias=False, **factory)
+        self.g_proj = nn.Linear(self.hidden_size, self.o_proj.in_features, bias=False, **factory)
+        self.A_log = nn.Parameter(torch.empty(self.num_v_heads, **factory))
+        self.dt_bias = nn.Parameter(torch.empty(self.num_v_heads, **factory))
+        self._reset_decay()
+
+    @torch.no_grad()
+    def _reset_decay(self) -> None:
+        """Draw each head's rate from [1, 16] and its step, log-uniformly, from [0.001, 0.1]."""
+        rate = torch.empty_like(self.A_log, dtype=torch.float32).uniform_(1, 16)
+        step = torch.empty_like(rate).uniform_(math.log(0.001), math.log(0.1)).exp()
+        self.A_log.copy_(rate.log())
+        self.dt_bias.copy_(step.expm1().log())  # the inverse of softplus
 
 
 @register("gated_deltanet")
@@ -106,33 +135,6 @@ class GatedDeltaNet(DeltaNet):
         options: Those of `DeltaNet`.
     """
 
-    no_weight_decay = ("A_log", "dt_bias")
-
     def __init__(self, hidden_size: int, num_heads: int, **options: Any) -> None:
         super().__init__(hidden_size, num_heads, **options)
-        factory: dict[str, Any] = {"device": self.o_proj.weight.device, "dtype": self.o_proj.weight.dtype}
-        self.a_proj = nn.Linear(hidden_size, self.num_v_heads, bias=False, **factory)
-        self.g_proj = nn.Linear(hidden_size, self.o_proj.in_features, bias=False, **factory)
-        self.A_log = nn.Parameter(torch.empty(self.num_v_heads, **factory))
-        self.dt_bias = nn.Parameter(torch.empty(self.num_v_heads, **factory))
-        self._reset_decay()
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        self._reset_decay()
-
-    @torch.no_grad()
-    def _reset_decay(self) -> None:
-        """Draw each head's rate from [1, 16] and its step, log-uniformly, from [0.001, 0.1]."""
-        rate = torch.empty_like(self.A_log, dtype=torch.float32).uniform_(1, 16)
-        step = torch.empty_like(rate).uniform_(math.log(0.001), math.log(0.1)).exp()
-        self.A_log.copy_(rate.log())
-        self.dt_bias.copy_(step.expm1().log())  # the inverse of softplus
-
-    def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x = narrow(x)
-        step = F.softplus(widen(self.a_proj(x)) + widen(self.dt_bias))
-        return super().project_in(x, context) | {"g": -widen(self.A_log).exp() * step}
-
-    def _output_gate(self, x: Tensor) -> Tensor | None:
-        return self.g_proj(x).unflatten(-1, (-1, self.head_v_dim))
+        self._add_gates()

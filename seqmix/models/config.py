@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from seqmix.layers.options import positive_float, positive_int
 from seqmix.models.pattern import LayerSpec, Pattern, resolve_layers
+from seqmix.ops.checks import check_flag
 
 MODEL_TYPE = "seqmix"
 FORMAT_VERSION = 1
@@ -29,6 +30,7 @@ class HybridConfig:
         intermediate_size: Width of the MLP. The default is 8/3 of `hidden_size`, rounded up to a
             multiple of 64.
         norm_eps: Epsilon of the norms on the residual stream.
+        tie_word_embeddings: Let the output layer share the embedding's weight.
 
     Attributes:
         mixer_types: One dict per layer, with its `"type"` and all of its options.
@@ -42,12 +44,14 @@ class HybridConfig:
     layer_options: Mapping[str, Mapping[str, Any]] | None = field(default=None, compare=False)
     intermediate_size: int | None = None
     norm_eps: float = 1e-5
+    tie_word_embeddings: bool = False
     mixer_types: tuple[LayerSpec, ...] = field(init=False, repr=False, hash=False)
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "hidden_size", "num_heads", "num_layers"):
             positive_int(name, getattr(self, name))
         positive_float("norm_eps", self.norm_eps)
+        check_flag("tie_word_embeddings", self.tie_word_embeddings)
         width = positive_int(
             "intermediate_size", self.intermediate_size, default=-(-self.hidden_size // 24) * 64
         )
@@ -61,6 +65,7 @@ class HybridConfig:
             "model_type": MODEL_TYPE,
             "format_version": FORMAT_VERSION,
             **{name: getattr(self, name) for name in _STORED_FIELDS},
+            "tie_word_embeddings": self.tie_word_embeddings,
             "mixer_types": [dict(spec) for spec in self.mixer_types],
         }
 
@@ -77,4 +82,8 @@ class HybridConfig:
         missing = [name for name in (*_STORED_FIELDS, "mixer_types") if name not in stored]
         if missing:
             raise ValueError(f"the config lacks {', '.join(missing)}")
-        return cls(layer_types=stored["mixer_types"], **{name: stored[name] for name in _STORED_FIELDS})
+        return cls(
+            layer_types=stored["mixer_types"],
+            tie_word_embeddings=stored.get("tie_word_embeddings", False),
+            **{name: stored[name] for name in _STORED_FIELDS},
+        )

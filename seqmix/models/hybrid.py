@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -42,12 +42,24 @@ class Block(nn.Module):
         self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
 
     def forward(
-        self, x: Tensor, cu_seqlens: Tensor | None, attention_mask: Tensor | None, cache: Cache | None
-    ) -> Tensor:
-        x = x + self.mixer(
-            self.mixer_norm(x), cu_seqlens=cu_seqlens, attention_mask=attention_mask, cache=cache
-        )
-        return x + self.mlp(self.mlp_norm(x))
+        self,
+        x: Tensor,
+        stream: Tensor | None,
+        cu_seqlens: Tensor | None,
+        attention_mask: Tensor | None,
+        cache: Cache | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`stream` is None until a `StreamMixer` starts it, and passes other mixers unchanged."""
+        mixer: Any = self.mixer  # perhaps wrapped, by checkpointing or the compiler
+        call = {"cu_seqlens": cu_seqlens, "attention_mask": attention_mask, "cache": cache}
+        has_stream, normed = hasattr(mixer, "start_stream"), self.mixer_norm(x)
+        if has_stream:
+            y, stream = mixer(normed, stream=mixer.start_stream(normed) if stream is None else stream, **call)
+        else:
+            y = mixer(normed, **call)
+        x = x + y
+        y = self.mlp(self.mlp_norm(x))
+        return x + y, mixer.update_stream(stream, y) if has_stream else stream
 
 
 class HybridLM(nn.Module):
@@ -64,9 +76,11 @@ class HybridLM(nn.Module):
         self.layers = nn.ModuleList(Block(config, spec) for spec in config.mixer_types)
         self.norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self._tie()
 
     def reset_parameters(self) -> None:
         """Initialise every parameter, as is needed after `to_empty`."""
+        self._tie()
         reset_children(self)
 
     def forward(
@@ -150,6 +164,11 @@ class HybridLM(nn.Module):
         model.load_state_dict(saved)
         return model.to(device)
 
+    def _tie(self) -> None:
+        """The shared weight keeps the output layer's start values: an embedding's would give huge logits."""
+        if self.config.tie_word_embeddings:
+            self.embed_tokens.weight = self.lm_head.weight
+
     def _hidden_states(
         self, input_ids: Tensor, cu_seqlens: Tensor | None, attention_mask: Tensor | None, cache: Cache | None
     ) -> Tensor:
@@ -161,14 +180,14 @@ class HybridLM(nn.Module):
         embedded = self.embed_tokens(input_ids)
 
         def run_blocks() -> Tensor:
-            x = embedded
+            x, stream = embedded, None
             for block in self.layers:
-                x = block(x, cu_seqlens, None if attention_mask is None else real, cache)
+                x, stream = block(x, stream, cu_seqlens, None if attention_mask is None else real, cache)
             return clear_padding(self.norm(x), real)
 
         if cache is None:
             return run_blocks()
-        return run_cached(self, cache, embedded, real, cu_seqlens, lambda feed: run_blocks())
+        return run_cached(self, cache, [embedded], real, cu_seqlens, lambda feed: [run_blocks()])[0]
 
     def _check_layout(self, input_ids: Tensor) -> Shapes:
         shapes = Shapes()

@@ -1,0 +1,110 @@
+"""RoPE's frequencies, and the ways to stretch them for a longer context.
+
+    theta_m = base^(-m / pairs) * (1 - stretched_m + stretched_m / factor)
+
+``stretched_m`` goes from 0 for pairs that turn often within the original length to 1 for those that do not.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqmix.layers.options import REQUIRED, check_option_names, positive_float, suggest
+from seqmix.ops.checks import check_flag
+
+_LENGTH = "original_max_position_embeddings"
+
+# The keys of each kind of `rope_scaling` and their defaults, which are transformers'.
+_SCALINGS: dict[str, dict[str, Any]] = {
+    "linear": {"factor": REQUIRED},
+    "llama3": {"factor": REQUIRED, _LENGTH: REQUIRED, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": {
+        "factor": REQUIRED,
+        _LENGTH: REQUIRED,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "attention_factor": None,
+        "truncate": True,
+    },
+}
+
+
+class Frequencies:
+    """Computed at each call: a buffer would be rounded by `to(dtype)`, and lost by `to_empty`.
+
+    Attributes:
+        gain: The factor on the rotated channels of q and of k.
+    """
+
+    def __init__(
+        self, head_dim: int, base: float, fraction: float, scaling: Mapping[str, Any] | None
+    ) -> None:
+        self.base = positive_float("rope_base", base)
+        if self.base <= 1:
+            raise ValueError(f"rope_base must be above 1, got {base}")
+        self.pairs = int(head_dim * positive_float("rope_fraction", fraction)) // 2
+        if fraction > 1 or self.pairs == 0:
+            raise ValueError(
+                f"rope_fraction must be at most 1 and leave 2 or more of the head_dim={head_dim} channels to "
+                f"rotate, got {fraction}"
+            )
+        self.kind, self.scaling = (None, {}) if scaling is None else _checked_scaling(scaling)
+        self.gain = 1.0
+        if self.kind == "yarn":
+            usual = 1 + 0.1 * math.log(max(self.scaling["factor"], 1))
+            self.gain = self.scaling["attention_factor"] or usual
+
+    def on(self, device: torch.device) -> Tensor:
+        """Radians a token for each pair, in float64 where the device has it."""
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+        pair = torch.arange(self.pairs, dtype=dtype, device=device)
+        theta = torch.exp(pair * (-math.log(self.base) / self.pairs))
+        if self.kind is None:
+            return theta
+        return torch.lerp(theta, theta / self.scaling["factor"], self._stretched(pair, theta).clamp(0, 1))
+
+    def _stretched(self, pair: Tensor, theta: Tensor) -> Tensor:
+        scaling = self.scaling
+        if self.kind == "linear":
+            return torch.ones_like(theta)
+        turns = scaling[_LENGTH] / math.tau  # of pair 0, within the original length
+        if self.kind == "llama3":
+            few, many = scaling["low_freq_factor"], scaling["high_freq_factor"]
+            return (many - turns * theta) / (many - few)
+        # YaRN's ramp is linear in the pair's number, from the pair that turns `beta_fast` times.
+        first, last = (
+            self.pairs * math.log(turns / scaling[name]) / math.log(self.base)
+            for name in ("beta_fast", "beta_slow")
+        )
+        if scaling["truncate"]:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * self.pairs - 1)
+        return (pair - first) / (last - first or 1e-3)
+
+
+def _checked_scaling(scaling: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    if not (isinstance(scaling, Mapping) and isinstance(scaling.get("rope_type"), str)):
+        raise TypeError(
+            'rope_scaling must be None or a dict such as {"rope_type": "yarn", "factor": 4, '
+            f'"{_LENGTH}": 4096}}, got {scaling!r}'
+        )
+    given = {name: value for name, value in scaling.items() if value is not None}
+    kind = given.pop("rope_type")
+    if kind not in _SCALINGS:
+        raise ValueError(f"rope_scaling has an unknown rope_type, {kind!r}. {suggest(kind, _SCALINGS)}")
+    check_option_names(f"{kind} rope_scaling", given, _SCALINGS[kind])
+    full = _SCALINGS[kind] | given
+    for name, value in full.items():
+        if value is REQUIRED:
+            raise TypeError(f"{kind} rope_scaling needs {name!r}")
+        if name == "truncate":
+            check_flag("truncate of rope_scaling", value)
+        elif value is not None:
+            positive_float(f"{name} of rope_scaling", value)
+    for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
+        if low in full and full[low] >= full[high]:
+            raise ValueError(f"{low} of rope_scaling must be below {high}={full[high]}, got {full[low]}")
+    return kind, full
