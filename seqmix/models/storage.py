@@ -4,8 +4,11 @@ No rename swaps two files at once, and the folder may hold other things. So a sa
 into `.saving/`, commits by renaming that to `.saved/`, and then moves them out. A save killed before
 the commit leaves the earlier model; after it, readers prefer what is still in `.saved/` and the next
 save finishes the move.
+
+transformers may split the weights into shards that an index lists. Those are read, but never written.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -21,10 +24,15 @@ from torch import Tensor
 from seqmix.models.config import MODEL_TYPE, HybridConfig
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_INDEX = f"{WEIGHTS}.index.json"
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _STAGED, _COMMITTED = ".saving", ".saved"
 
 
 def write_model(folder: Path, config: HybridConfig, tensors: Mapping[str, Tensor]) -> None:
+    if config.tie_word_embeddings:
+        tensors = complete_tie("the model differs from its config, so it could not be loaded", tensors)
+        del tensors[_HEAD]
     check_destination(folder)
     folder.mkdir(parents=True, exist_ok=True)
     _move_committed(folder)
@@ -41,6 +49,7 @@ def write_model(folder: Path, config: HybridConfig, tensors: Mapping[str, Tensor
     finally:
         shutil.rmtree(staged, ignore_errors=True)
         _move_committed(folder)
+    _remove_shards(folder)
 
 
 def check_destination(folder: Path) -> None:
@@ -54,7 +63,7 @@ def check_destination(folder: Path) -> None:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         raise PermissionError(f"cannot save in {folder}: {existing} is not writable") from error
-    clashes = [name for name in (CONFIG, WEIGHTS) if (folder / name).exists()]
+    clashes = [name for name in (CONFIG, WEIGHTS, _INDEX) if (folder / name).exists()]
     if clashes and not holds_model(folder):
         raise FileExistsError(
             f"cannot save in {folder}: it holds a {clashes[0]} but no seqmix model; choose another folder"
@@ -77,11 +86,57 @@ def read_config(folder: Path) -> HybridConfig:
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    path = _locate(folder, WEIGHTS)
+    """A single file wins over shards, as it does in transformers."""
+    try:
+        paths = [_locate(folder, WEIGHTS)]
+    except FileNotFoundError:
+        if not (folder / _INDEX).is_file():
+            raise
+        paths = _shards(folder)
+    return {name: x for path in paths for name, x in _read_file(path).items()}
+
+
+def _shards(folder: Path) -> list[Path]:
+    try:
+        files = read_json(folder / _INDEX).get("weight_map")
+        if not isinstance(files, dict) or not all(map(_is_shard_name, files.values())):
+            raise ValueError("its weight_map must name a .safetensors file in the folder for each tensor")
+    except ValueError as error:
+        raise ValueError(f"cannot load {folder / _INDEX}: {error}") from error
+    return [folder / name for name in sorted(set(files.values()))]
+
+
+def _is_shard_name(name: object) -> bool:
+    return isinstance(name, str) and name == Path(name).name and name.endswith(".safetensors")
+
+
+def _remove_shards(folder: Path) -> None:
+    """They belong to the model that has just been replaced. Files that a damaged index names are kept."""
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        for path in (*_shards(folder), folder / _INDEX):
+            if path.name != WEIGHTS:
+                path.unlink(missing_ok=True)
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} has no {path.name}, which {_INDEX} lists")
     try:
         return safetensors.torch.load_file(path)
     except SafetensorError as error:
         raise ValueError(f"cannot load {path}: it is damaged or not a safetensors file ({error})") from error
+
+
+def complete_tie(problem: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return a tied model's `tensors` with the shared weight under both names. Files hold it once."""
+    shared = [tensors[name] for name in (_EMBEDDING, _HEAD) if name in tensors]
+    if not shared:
+        return dict(tensors)
+    # Not `torch.equal`, to which NaN differs from itself.
+    first, last = shared[0].cpu(), shared[-1].cpu()
+    if first.shape != last.shape or not ((first == last) | (first.isnan() & last.isnan())).all():
+        raise ValueError(f"{problem}: tie_word_embeddings is set, but {_HEAD} differs from {_EMBEDDING}")
+    return {**tensors, _EMBEDDING: shared[0], _HEAD: shared[0]}
 
 
 def check_weights(problem: str, saved: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
@@ -119,7 +174,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _write_weights(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
+    # Copies, because safetensors refuses tensors that share memory.
     copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     try:
         safetensors.torch.save_file(copies, path, metadata={"format": "pt"})

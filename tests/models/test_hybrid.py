@@ -152,3 +152,10 @@ def test_reset_after_meta_initialises_everything():
 def test_bad_calls(ids, keywords, message):
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
         HybridLM(make_config())(ids, **keywords)
+
+
+def test_layers_that_share_a_stream_must_agree_on_its_shape():
+    layers = ["tape", "path", {"type": "tape", "num_heads": 4}]
+    config = HybridConfig(vocab_size=11, hidden_size=16, num_heads=2, num_layers=3, layer_types=layers)
+    with pytest.raises(ValueError, match=r"layers 0 and 2 share a side stream.*\[2, 8\] and \[4, 4\]"):
+        HybridLM(config)

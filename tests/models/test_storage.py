@@ -14,6 +14,7 @@ import torch
 import seqmix
 from seqmix import HybridConfig, HybridLM
 from seqmix.layers import PaTHAttention, registry
+from seqmix.layers.stream import StreamMixer
 from tests.layers.support import every_type, unusual_options
 
 # Written once, by the first release of the format. A change that needs it rewritten breaks users' models.
@@ -42,7 +43,10 @@ def assert_same_model(actual, expected):
 
 @every_type
 def test_a_saved_model_loads_as_it_was(name, tmp_path):
-    model = make_model([name, {"type": name, **unusual_options(name)}], intermediate_size=24, norm_eps=1e-3)
+    unusual = {"type": name, **unusual_options(name)}
+    # Layers that share a side stream must agree on its shape.
+    usual = unusual if isinstance(seqmix.build(name, 16, 2), StreamMixer) else name
+    model = make_model([usual, unusual], intermediate_size=24, norm_eps=1e-3)
     model.save(str(tmp_path / "new" / "model"))
     assert sorted(os.listdir(tmp_path / "new" / "model")) == ["config.json", "model.safetensors"]
     assert_same_model(HybridLM.load(str(tmp_path / "new" / "model")), model)
@@ -235,3 +239,71 @@ def test_missing_and_damaged_files_are_explained(name, message, tmp_path):
     (tmp_path / name).unlink()
     with pytest.raises(FileNotFoundError, match=f"has no {name}"):
         HybridLM.load(tmp_path)
+
+
+def save_in_shards(model, folder):
+    """As transformers does. Returns the index."""
+    model.save(folder)
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    files = {name: f"model-0000{i % 2 + 1}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        safetensors.torch.save_file(
+            {name: x for name, x in tensors.items() if files[name] == file}, folder / file
+        )
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": files}))
+    return index
+
+
+def test_shards_load_and_a_save_replaces_them(tmp_path):
+    old, new = make_model(), make_model("path")
+    save_in_shards(old, tmp_path)
+    assert_same_model(HybridLM.load(tmp_path), old)
+    (tmp_path / "adapter.safetensors").write_text("mine")
+    new.save(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ["adapter.safetensors", "config.json", "model.safetensors"]
+    assert_same_model(HybridLM.load(tmp_path), new)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    save_in_shards(make_model(), tmp_path)
+    (tmp_path / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"has no model-00002-of-00002\.safetensors, which .* lists"):
+        HybridLM.load(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["{", "{}", '{"weight_map": {"norm.weight": "../other.safetensors"}}'])
+def test_a_damaged_index_is_explained_and_leads_to_no_deletion(text, tmp_path):
+    model, folder = make_model(), tmp_path / "model"
+    save_in_shards(model, folder).write_text(text)
+    (tmp_path / "other.safetensors").write_text("mine")
+    with pytest.raises(ValueError, match=r"cannot load .*index\.json"):
+        HybridLM.load(folder)
+    model.save(folder)
+    assert_same_model(HybridLM.load(folder), model)
+    assert len(list(tmp_path.rglob("*.safetensors"))) == 4
+
+
+def test_a_tied_weight_is_stored_once_and_read_under_either_name(tmp_path):
+    model, path = make_model(tie_word_embeddings=True), tmp_path / "model.safetensors"
+    model.save(tmp_path)
+    tensors = safetensors.torch.load(path.read_bytes())
+    assert "lm_head.weight" not in tensors
+    shared = tensors.pop("embed_tokens.weight")
+    for names in (["embed_tokens.weight"], ["lm_head.weight"], ["embed_tokens.weight", "lm_head.weight"]):
+        safetensors.torch.save_file(tensors | {name: shared.clone() for name in names}, path)
+        loaded = HybridLM.load(tmp_path)
+        assert_same_model(loaded, model)
+        assert loaded.lm_head.weight is loaded.embed_tokens.weight
+    safetensors.torch.save_file(tensors | {"embed_tokens.weight": shared, "lm_head.weight": -shared}, path)
+    with pytest.raises(ValueError, match=r"does not match .* lm_head\.weight differs from embed_tokens"):
+        HybridLM.load(tmp_path)
+
+
+def test_a_tied_model_that_has_come_apart_is_not_saved(tmp_path):
+    model = make_model(tie_word_embeddings=True)
+    model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight)
+    with pytest.raises(ValueError, match=r"differs from its config.*tie_word_embeddings is set"):
+        model.save(tmp_path)
+    assert not os.listdir(tmp_path)
