@@ -1,12 +1,17 @@
 """seqmix in transformers. Importing this registers seqmix models with the Auto classes."""
 
-import importlib.util
+# ruff: noqa: E402
+from seqmix.integrations.extras import import_transformers
 
-if importlib.util.find_spec("transformers") is None:
-    raise ModuleNotFoundError(
-        'seqmix.integrations.transformers needs the hf extra: pip install "seqmix[hf]"', name="transformers"
-    )
+import_transformers()  # first, so that a missing extra is named
 
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from seqmix.integrations.transformers.config import SeqmixConfig
+from seqmix.integrations.transformers.model import SeqmixForCausalLM
 from seqmix.integrations.transformers.speedup import speed_up, undo_speed_up
 
-__all__ = ["speed_up", "undo_speed_up"]
+AutoConfig.register(SeqmixConfig.model_type, SeqmixConfig, exist_ok=True)
+AutoModelForCausalLM.register(SeqmixConfig, SeqmixForCausalLM, exist_ok=True)
+
+__all__ = ["SeqmixConfig", "SeqmixForCausalLM", "speed_up", "undo_speed_up"]
