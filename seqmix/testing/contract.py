@@ -9,6 +9,7 @@ from seqmix.layers import SequenceMixer
 from seqmix.layers.options import suggest
 from seqmix.ops.checks import check_flag
 from seqmix.testing import caching, sequences, training
+from seqmix.testing.streams import StreamSubject
 from seqmix.testing.subject import Subject
 
 Law = Callable[[Subject], None]
@@ -77,7 +78,7 @@ def check_layer(
         if key in options:
             raise TypeError(f"check_layer takes no {key}: each law chooses its own")
 
-    subject = Subject(layer_type, device, options)
+    subject = StreamSubject(layer_type, device, options)
     with torch.inference_mode(False), torch.enable_grad():
         subject.build()  # A bad option is the caller's mistake, and breaks no law.
         for name in sorted(set(names), key=LAWS.index):

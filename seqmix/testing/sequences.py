@@ -21,7 +21,7 @@ PACKINGS = (
 )
 
 # A mask, what its padding holds, and its dtype.
-MASKS = (
+MASKS: tuple[tuple[list[list[int]], float, torch.dtype], ...] = (
     ([[0, 0, 0, 1, 1, 1]], 100.0, torch.long),
     ([[0, 0, 0, 1, 1, 1]], NAN, torch.bool),
     ([[1, 0, 1, 1, 0, 1], [0] * 6, [1] * 6], NAN, torch.float),

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from seqmix import testing
-from seqmix.layers import Cache, DeltaNet, MixContext, registry
+from seqmix.layers import Cache, DeltaNet, MixContext, TAPEAttention, registry
 from seqmix.testing import LAWS, check_layer
 
 PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
@@ -70,6 +70,11 @@ class UnsetBuffer(DeltaNet):
         self.register_buffer("table", self.o_proj.weight.new_ones(3), persistent=False)
 
 
+class StreamLooksAhead(TAPEAttention):
+    def update_stream(self, stream, y):
+        return super().update_stream(stream, y.flip(1))
+
+
 def differs_from_reference(when):
     return spoiled(lambda self, y: 1.001 * y if self.backend == "torch" and when(y) else y)
 
@@ -84,6 +89,7 @@ CountsFromTheCall = spoiled(lambda self, y: y + torch.arange(y.shape[1], device=
     [
         ("causality", spoiled(lambda self, y: y + 1e-6 * y.roll(-1, 1)), "later tokens"),
         ("causality", spoiled(lambda self, y: y + y.mean(0)), "later tokens and rows"),
+        ("causality", StreamLooksAhead, "later tokens"),
         ("reach", SeesOneToken, "an earlier token gets no gradient"),
         ("packing", IgnoresBoundaries, r"the output is off by .* with cu_seqlens=\[0, 5, 9\]"),
         ("padding", IgnoresBoundaries, r"the output is off by .* with attention_mask=\[\[1, 0"),
