@@ -25,6 +25,11 @@ class Cache:
         self._owner = owner
         self._max_length = None if max_length is None else positive_int("max_length", max_length)
         self._max_rollback = whole_number("max_rollback", max_rollback)
+        self._basic = basic_cache_type(owner)
+        if self._basic and max_rollback:
+            raise NotImplementedError(
+                f"{self._basic} cannot roll back, so its cache needs max_rollback=0, got {max_rollback}"
+            )
         # Slots fed to each row, padding included. The host counts them, so a replayed graph's are missed.
         self._fed = [0] * positive_int("batch_size", batch_size)
         device = next((weight.device for weight in owner.parameters() if not weight.is_meta), None)
@@ -163,8 +168,10 @@ class Cache:
                 f"the cache holds {self._dtype}, from its first call, but this call computes in {dtype}; "
                 "keep the dtype and autocast the same"
             )
-        may_be_captured = self._memories and self._max_length is not None
+        may_be_captured = self._memories and self._max_length is not None and not self._basic
         if not may_be_captured and x.is_cuda and torch.cuda.is_current_stream_capturing():
+            if self._basic:
+                raise NotImplementedError(f"{self._basic} cannot take a cache in a CUDA graph")
             raise RuntimeError(
                 "a CUDA graph needs a cache with max_length set, and one call before the capture"
             )
@@ -188,6 +195,13 @@ class Cache:
             if not 0 <= row < len(self._fed):
                 raise IndexError(f"rows must be from 0 to {len(self._fed) - 1}, got {row}")
         return rows
+
+
+def basic_cache_type(owner: nn.Module) -> str | None:
+    """The type of the first layer in `owner` whose cache can neither roll back nor enter a CUDA graph."""
+    return next(
+        (vars(layer)["_basic_cache"] for layer in owner.modules() if "_basic_cache" in vars(layer)), None
+    )
 
 
 def _integers(name: str, given: Any) -> list[int]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from seqmix.layers.cache import basic_cache_type
 from seqmix.layers.options import positive_int, whole_number
 from seqmix.layers.padding import real_tokens
 from seqmix.layers.precision import widen
@@ -79,7 +80,7 @@ def stream(
     if whole_number("max_new_tokens", max_new_tokens) == 0:
         return
 
-    graphed = cuda_graph and input_ids.is_cuda
+    graphed = cuda_graph and input_ids.is_cuda and not basic_cache_type(model)
     cache = model.new_cache(len(input_ids), input_ids.shape[1] + max_new_tokens if graphed else None)
     hidden = model._hidden_states(input_ids, None, attention_mask, cache)
     logits = model.lm_head(hidden.take_along_dim(last[:, None, None], 1))
