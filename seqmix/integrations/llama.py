@@ -1,0 +1,158 @@
+"""Llama-family checkpoints, as a `HybridLM` of `rope` layers."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from seqmix.integrations.extras import import_transformers
+from seqmix.models import HybridConfig, HybridLM
+
+__all__ = ["load_llama"]
+
+_MODEL_TYPES = ("llama", "mistral", "qwen3")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+# The only value of each option that a HybridLM reproduces.
+_FIXED = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "attention_dropout": 0,
+    "is_causal": True,
+    "quantization_config": None,
+}
+_RENAMED = {"self_attn": "mixer", "input_layernorm": "mixer_norm", "post_attention_layernorm": "mlp_norm"}
+
+
+def load_llama(source: str | os.PathLike[str], *, dtype: torch.dtype = torch.float32) -> HybridLM:
+    """Read a Llama, Mistral or Qwen3 model into a `HybridLM` of `rope` layers, on the CPU.
+
+    Args:
+        source: A name on the Hugging Face Hub, or a folder that `save_pretrained` wrote.
+        dtype: Of the weights, whatever they were saved in.
+
+    Raises:
+        ValueError: The model has an option or a tensor that a `HybridLM` cannot reproduce. Options are
+            checked before any weights are fetched.
+    """
+    transformers = import_transformers()
+    _check_folder(source)
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(source)
+    _check(source, "model_type", stored.get("model_type"), _MODEL_TYPES)
+    try:
+        theirs = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # its checks of the fields raise classes of their own
+        raise ValueError(f"cannot load the config of {source}: {error}") from error
+    try:
+        model = _empty_model(_translate(source, theirs))
+    except TypeError as error:
+        raise ValueError(f"{source} has an option that seqmix cannot reproduce: {error}") from error
+    try:
+        loaded, notes = transformers.AutoModelForCausalLM.from_pretrained(
+            source, config=theirs, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+        )
+    except (RuntimeError, SafetensorError) as error:
+        raise ValueError(f"cannot load the weights of {source}: {error}") from error
+    # transformers only warns of these, and starts a missing tensor at random.
+    faults = [f"{name} is missing" for name in sorted(notes["missing_keys"])]
+    faults += [f"{name} is not part of the model" for name in sorted(notes["unexpected_keys"])]
+    faults += [f"{name} has shape {list(shape)}" for name, shape, _ in sorted(notes["mismatched_keys"])]
+    if faults:
+        raise ValueError(f"the weights of {source} do not match its config: {'; '.join(faults[:5])}")
+
+    # A checkpoint that holds two different tensors is left untied, whatever its config says.
+    if loaded.lm_head.weight is loaded.model.embed_tokens.weight:
+        model.config = replace(model.config, tie_word_embeddings=True)
+    model.load_state_dict(
+        {_rename(name): x for name, x in loaded.state_dict(keep_vars=True).items()}, assign=True
+    )
+    return model
+
+
+def _empty_model(config: HybridConfig) -> HybridLM:
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        return HybridLM(config)
+
+
+def _check_folder(source: str | os.PathLike[str]) -> None:
+    """Only what could be a name is looked for on the Hub."""
+    folder = Path(source)
+    is_name = (
+        isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and not folder.exists()
+    )
+    if not is_name and not (folder / "config.json").is_file():
+        found = (
+            "has no config.json"
+            if folder.is_dir()
+            else "is not a folder"
+            if folder.exists()
+            else "does not exist"
+        )
+        raise FileNotFoundError(
+            f"{source} {found}; give a model's folder, or its name on the Hugging Face Hub"
+        )
+
+
+def _translate(source: object, theirs: Any) -> HybridConfig:
+    for name, value in _FIXED.items():
+        _check(source, name, getattr(theirs, name, value), (value,))
+    options = {
+        "type": "rope",
+        "head_dim": theirs.head_dim,
+        "num_kv_heads": theirs.num_key_value_heads,
+        "qk_norm": theirs.model_type == "qwen3",
+        "norm_eps": theirs.rms_norm_eps,
+        **_rope_options(source, theirs),
+    }
+    return HybridConfig(
+        vocab_size=theirs.vocab_size,
+        hidden_size=theirs.hidden_size,
+        num_heads=theirs.num_attention_heads,
+        num_layers=theirs.num_hidden_layers,
+        intermediate_size=theirs.intermediate_size,
+        norm_eps=theirs.rms_norm_eps,
+        layer_types=[options | {"window": window} for window in _windows(source, theirs)],
+    )
+
+
+def _rope_options(source: object, theirs: Any) -> dict[str, Any]:
+    scaling = {name: value for name, value in theirs.rope_parameters.items() if value is not None}
+    scaling.pop("type", None)  # the older spelling, which transformers has copied to rope_type
+    _check(source, "rope_type", scaling.get("rope_type"), _ROPE_TYPES)
+    # These models' own code rotates whole heads, whatever this says.
+    _check(source, "partial_rotary_factor", scaling.pop("partial_rotary_factor", 1), (1,))
+    _check(source, "rope_interleaved", getattr(theirs, "rope_interleaved", False), (False,))
+    base = float(scaling.pop("rope_theta"))
+    if scaling["rope_type"] == "default":
+        for name in scaling.keys() - {"rope_type"}:
+            _check(source, name, scaling[name], (None,))
+    if scaling["rope_type"] == "yarn":
+        scaling.setdefault(
+            "factor", theirs.max_position_embeddings / scaling["original_max_position_embeddings"]
+        )
+    return {"rope_base": base, "rope_scaling": None if scaling["rope_type"] == "default" else scaling}
+
+
+def _windows(source: object, theirs: Any) -> list[int | None]:
+    kinds = getattr(theirs, "layer_types", None)
+    if theirs.model_type != "qwen3":
+        _check(source, "layer_types", kinds, (None,))
+        return [theirs.sliding_window if theirs.model_type == "mistral" else None] * theirs.num_hidden_layers
+    for kind in theirs.layer_types:
+        _check(source, "layer_types", kind, ("full_attention", "sliding_attention"))
+    return [theirs.sliding_window if kind == "sliding_attention" else None for kind in theirs.layer_types]
+
+
+def _check(source: object, name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if value not in allowed:
+        needed = " or ".join(map(repr, allowed))
+        raise ValueError(f"{source} has {name}={value!r}, which seqmix cannot reproduce; it needs {needed}")
+
+
+def _rename(name: str) -> str:
+    return ".".join(_RENAMED.get(part, part) for part in name.removeprefix("model.").split("."))

@@ -1,0 +1,157 @@
+"""`load_llama` against transformers' own models, and the tokenizer that goes with them."""
+
+import io
+import json
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+from seqmix import HybridLM
+from seqmix.integrations import tokenizer as tokenizer_module
+from seqmix.integrations.llama import load_llama
+from seqmix.integrations.tokenizer import Tokenizer
+from tests.integrations.llamas import LINE, VOCAB_SIZE, save_llama, save_tokenizer, tokenizers, transformers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 500.0}
+FAMILY = {
+    "llama": {},
+    "tied": {"tie_word_embeddings": True},
+    "linear": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}},
+    "llama3": {
+        "rope_parameters": STRETCHED
+        | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    },
+    "yarn": {
+        "rope_parameters": STRETCHED | {"rope_type": "yarn", "beta_fast": 2.0},
+        "max_position_embeddings": 64,
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": 5},
+    "qwen3": {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+}
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, change):
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    change(weights)
+    safetensors.torch.save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+@torch.no_grad()
+def assert_same_logits(ours, theirs):
+    ids = torch.randint(VOCAB_SIZE, (2, 40), generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(ours(ids), theirs(ids).logits, rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_logits_match_before_and_after_a_save(name, tmp_path):
+    theirs = save_llama(tmp_path / "theirs", **FAMILY[name])
+    ours = load_llama(tmp_path / "theirs")
+    assert_same_logits(ours, theirs)
+    assert (ours.lm_head.weight is ours.embed_tokens.weight) == (name == "tied")
+    assert all(parameter.requires_grad for parameter in ours.parameters())
+    ours.save(tmp_path / "ours")
+    assert_same_logits(HybridLM.load(tmp_path / "ours"), theirs)
+
+
+def test_an_older_config_and_shards_load_in_any_dtype(tmp_path):
+    theirs = save_llama(tmp_path / "new", **FAMILY["linear"])
+    theirs.save_pretrained(tmp_path, max_shard_size="40KB")
+    edit_config(
+        tmp_path, rope_parameters=None, rope_theta=100, rope_scaling={"type": "linear", "factor": 2.0}
+    )
+    assert_same_logits(load_llama(str(tmp_path)), theirs)
+    assert {x.dtype for x in load_llama(tmp_path, dtype=torch.bfloat16).parameters()} == {torch.bfloat16}
+
+
+@torch.no_grad()
+def test_the_real_smollm2_matches_in_float32():
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"cannot get {SMOLLM}: {error}")
+    ids = torch.tensor([tokenizer.encode(HybridLM.generate.__doc__)[:128]])
+    torch.testing.assert_close(load_llama(SMOLLM)(ids), theirs(ids).logits, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type='gemma'"),
+        ({"model_type": "unheard_of"}, "model_type='unheard_of'"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"attention_bias": True}, "attention_bias=True"),
+        ({"mlp_bias": True}, "mlp_bias=True"),
+        ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config="),
+        ({"rope_interleaved": True}, "rope_interleaved=True"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "twist": 1}}, "twist"),
+        ({"rope_parameters": {"rope_type": "default", "twist": 1}}, "twist"),
+        (
+            {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]},
+            "ministral|layer_types",
+        ),
+        ({"num_hidden_layers": "two"}, "num_hidden_layers"),
+    ],
+)
+def test_an_option_that_cannot_be_reproduced_is_named_before_weights_are_read(changes, message, tmp_path):
+    transformers.LlamaConfig(num_hidden_layers=2).save_pretrained(tmp_path)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ValueError, match=message):
+        load_llama(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda weights: weights.pop("model.norm.weight"), "model.norm.weight is missing"),
+        (lambda weights: weights.update({"model.norm.bias": torch.ones(32)}), "norm.bias is not part"),
+        (lambda weights: weights.update({"model.norm.weight": torch.ones(3)}), "model.norm.weight has"),
+    ],
+)
+def test_weights_that_differ_from_the_config_are_named(change, message, tmp_path):
+    save_llama(tmp_path)
+    edit_weights(tmp_path, change)
+    with pytest.raises(ValueError, match=message):
+        load_llama(tmp_path)
+
+
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ModuleNotFoundError, match=r"seqmix\[hf\]"):
+        load_llama(tmp_path)
+
+
+def test_a_file_is_encoded_in_pieces_and_decoded_in_whole_characters(tmp_path, monkeypatch):
+    theirs, text = save_tokenizer(tmp_path), LINE + "日本語" * 40 + LINE
+    ours = Tokenizer(tmp_path, VOCAB_SIZE)
+    monkeypatch.setattr(tokenizer_module, "_PIECE_BYTES", 2)
+    stored = ours.encode_file(io.BytesIO(text.encode()), io.BytesIO())
+    assert theirs.decode(torch.frombuffer(bytearray(stored.getvalue()), dtype=ours.dtype)) == text
+    assert ours.encode(text) == theirs.encode(text)
+    assert ours.start_token == theirs.bos_token_id
+    assert "".join(ours.decode(ours.encode(text))) == text
+
+
+def test_decoding_keeps_the_spaces_that_a_tokenizer_drops_at_the_start(tmp_path):
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1, "?": 2}, unk_token="?"))
+    inner.pre_tokenizer, inner.decoder = (
+        tokenizers.pre_tokenizers.Metaspace(),
+        tokenizers.decoders.Metaspace(),
+    )
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(tmp_path)
+    ours, text = Tokenizer(tmp_path, 3), " ".join("ab" * 10)
+    assert (ours.start_token, "".join(ours.decode(ours.encode(text)))) == (None, text)
+    with pytest.raises(ValueError, match="has 3 tokens, but the model has 2"):
+        Tokenizer(tmp_path, 2)
