@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,7 +14,11 @@ from seqmix.check import cases
 from seqmix.check import command as check
 from seqmix.ops.backends import BACKENDS
 from seqmix.training import command, export, generate, sampling
+from seqmix.training.conversion import command as convert
+from seqmix.training.conversion import settings
 from seqmix.training.text import DEFAULT_FIELD
+
+_DEVICE_HELP = "cpu, cuda, cuda:1, ... (default: cuda if there is one, else cpu)"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,7 +46,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_train(
         commands.add_parser("train", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
     )
-    summary = "continue a prompt with a saved byte-level model"
+    summary = "convert a trained model's RoPE layers to PaTH"
+    _add_convert(
+        commands.add_parser("convert", help=summary, description=f"C{summary[1:]}.", allow_abbrev=False)
+    )
+    summary = "continue a prompt with a saved model"
     _add_generate(
         commands.add_parser(
             "generate", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
@@ -62,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_check(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=check.run)
-    parser.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one, else cpu)")
+    parser.add_argument("--device", help=_DEVICE_HELP)
     add_list = partial(parser.add_argument, nargs="+", action="extend")
     add_list("--op", dest="ops", choices=cases.OPS, metavar="OP", help="%(choices)s (default: all)")
     add_list("--dtype", dest="dtypes", choices=cases.DTYPES, help="(default: all)")
@@ -79,35 +88,75 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_convert(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=convert.run)
+    add = parser.add_argument
+    add(
+        "model",
+        type=_name_or_path,
+        metavar="MODEL",
+        help="a seqmix folder, or a Llama, Mistral or Qwen3 model's name or folder",
+    )
+    add("--to", metavar="TYPE", help=f"{' or '.join(settings.TARGETS)} (default: {settings.Settings.to})")
+    add(
+        "--layers",
+        type=_indices,
+        metavar="LIST",
+        help='the layers to convert, from 0, such as "0,4-7" (default: every rope layer)',
+    )
+    _add_text(parser, default=None)
+    add("--out", type=_path, required=True, metavar="DIR", help="where to save")
+    add("--device", help=_DEVICE_HELP)
+    add(
+        "--dtype",
+        choices=settings.DTYPES,
+        help="to compute in (default: bfloat16 on a GPU that has it, else float32)",
+    )
+    add("--seed", type=_integer(0), metavar="N", help="for new weights and batches (default: 0)")
+    _add_checkpoints(parser)
+    _add_sizes(
+        parser,
+        settings.default_settings("cpu"),
+        settings.default_settings("cuda"),
+        seq_len=(_integer(1), "tokens a sequence"),
+        batch_size=(_integer(1), "sequences a step"),
+        held_out=(_integer(1), "the most tokens to hold out"),
+        match_steps=(_integer(0), "steps to match each layer's output"),
+        distil_steps=(_integer(0), "steps to match the teacher's predictions"),
+        train_steps=(_integer(0), "steps of ordinary training, of every weight"),
+        **{f"{stage}_lr": (_rate, f"peak learning rate to {stage}") for stage in settings.STAGES},
+    )
+
+
 def _add_export(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=export.run)
-    parser.add_argument("folder", type=_path, metavar="DIR", help="the --out of `seqmix train`")
+    parser.add_argument("folder", type=_path, metavar="DIR", help="the --out of `seqmix train` or `convert`")
     parser.add_argument("--out", type=_path, required=True, metavar="DIR", help="where to save the model")
 
 
 def _add_generate(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=generate.run)
     add = parser.add_argument
-    add("folder", type=_path, metavar="DIR", help="a folder that `seqmix train` or HybridLM.save wrote")
+    add("folder", type=_path, metavar="DIR", help="a folder that train, convert or HybridLM.save wrote")
     add("--prompt", required=True, metavar="TEXT", help="the text to continue")
     add(
         "--max-new-tokens",
         type=_integer(0),
         default=500,
         metavar="N",
-        help="bytes to add (default: %(default)s)",
+        help="tokens to add (default: %(default)s)",
     )
     add(
         "--temperature",
         type=float,
         default=sampling.DEFAULT_TEMPERATURE,
         metavar="T",
-        help="0 takes the likeliest byte (default: %(default)s)",
+        help="0 takes the likeliest token (default: %(default)s)",
     )
-    add("--top-k", type=_integer(1), metavar="N", help="sample from the N likeliest bytes")
-    add("--top-p", type=float, metavar="P", help="sample from the fewest bytes that hold probability P")
+    add("--top-k", type=_integer(1), metavar="N", help="sample from the N likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample from the fewest tokens that hold probability P")
     add("--seed", type=_integer(0), metavar="N", help="to repeat a sample (default: a new one each run)")
-    add("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one, else cpu)")
+    add("--device", help=_DEVICE_HELP)
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
@@ -119,24 +168,11 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         help=f'layer types that repeat to fill the model, such as "gated_deltanet*3,path_fox"; '
         f"choose from {', '.join(seqmix.layer_types())} (default: %(default)s)",
     )
-    parser.add_argument(
-        "--text",
-        type=_path,
-        nargs="+",
-        action="extend",
-        metavar="PATH",
-        help="text or JSON Lines files, or folders of them (default: this Python's standard library)",
-    )
-    parser.add_argument(
-        "--text-field",
-        default=DEFAULT_FIELD,
-        metavar="NAME",
-        help="the field that holds the text in JSON Lines (default: %(default)s)",
-    )
+    _add_text(parser, default="this Python's standard library")
     parser.add_argument(
         "--out", type=_path, default="runs/model", metavar="DIR", help="where to save (default: %(default)s)"
     )
-    parser.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one, else cpu)")
+    parser.add_argument("--device", help=_DEVICE_HELP)
     parser.add_argument(
         "--backend", choices=BACKENDS, default="auto", help="implementation of the ops (default: %(default)s)"
     )
@@ -147,7 +183,45 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for weights and batches (default: %(default)s)",
     )
+    _add_checkpoints(parser)
 
+    add = parser.add_argument_group("several processes", "For `torchrun ... -m seqmix train`.").add_argument
+    add("--shard", action="store_true", help="shard the model and optimiser with FSDP2 (default: DDP)")
+    add("--context-parallel", type=_integer(1), metavar="N", help="spread each sequence over N processes")
+
+    _add_sizes(
+        parser,
+        command.CPU_SIZES,
+        command.GPU_SIZES,
+        steps=(_integer(1), "optimiser steps"),
+        hidden_size=(_integer(1), "width of the model"),
+        num_heads=(_integer(1), "heads a layer; the default follows --hidden-size"),
+        num_layers=(_integer(1), "blocks; the default is rounded up to whole patterns"),
+        seq_len=(_integer(1), "bytes a sequence"),
+        batch_size=(_integer(1), "sequences a step, over all processes"),
+        lr=(_rate, "peak learning rate"),
+    )
+
+
+def _add_text(parser: argparse.ArgumentParser, default: str | None) -> None:
+    parser.add_argument(
+        "--text",
+        type=_path,
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        required=default is None,
+        help="text or JSON Lines files, or folders of them" + (f" (default: {default})" if default else ""),
+    )
+    parser.add_argument(
+        "--text-field",
+        default=DEFAULT_FIELD,
+        metavar="NAME",
+        help="the field that holds the text in JSON Lines (default: %(default)s)",
+    )
+
+
+def _add_checkpoints(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("checkpoints").add_argument
     add(
         "--checkpoint-every",
@@ -158,25 +232,17 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     )
     add("--resume", action="store_true", help="go on from the checkpoint in --out, if there is one")
 
-    add = parser.add_argument_group("several processes", "For `torchrun ... -m seqmix train`.").add_argument
-    add("--shard", action="store_true", help="shard the model and optimiser with FSDP2 (default: DDP)")
-    add("--context-parallel", type=_integer(1), metavar="N", help="spread each sequence over N processes")
 
-    sizes = parser.add_argument_group("sizes", "Defaults are for a CPU / a CUDA GPU.")
-    for name, meaning in {
-        "steps": "optimiser steps",
-        "hidden_size": "width of the model",
-        "num_heads": "heads a layer; the default follows --hidden-size",
-        "num_layers": "blocks; the default is rounded up to whole patterns",
-        "seq_len": "bytes a sequence",
-        "batch_size": "sequences a step, over all processes",
-        "lr": "peak learning rate",
-    }.items():
-        sizes.add_argument(
+def _add_sizes(
+    parser: argparse.ArgumentParser, cpu: object, gpu: object, **sizes: tuple[Callable[[str], float], str]
+) -> None:
+    group = parser.add_argument_group("sizes", "Defaults are for a CPU / a CUDA GPU.")
+    for name, (parse, meaning) in sizes.items():
+        group.add_argument(
             f"--{name.replace('_', '-')}",
-            type=_rate if name == "lr" else _integer(1),
-            metavar="RATE" if name == "lr" else "N",
-            help=f"{meaning} ({getattr(command.CPU_SIZES, name)} / {getattr(command.GPU_SIZES, name)})",
+            type=parse,
+            metavar="RATE" if parse is _rate else "N",
+            help=f"{meaning} ({getattr(cpu, name)} / {getattr(gpu, name)})",
         )
 
 
@@ -199,7 +265,19 @@ def _rate(text: str) -> float:
     return rate
 
 
+def _indices(text: str) -> list[int]:
+    spans = [re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", part) for part in text.split(",")]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
+    if not all(ranges):
+        raise argparse.ArgumentTypeError(f'must be indices and rising ranges, such as "0,4-7", got {text!r}')
+    return [index for indices in ranges for index in indices]
+
+
 def _path(text: str) -> Path:
+    return Path(_name_or_path(text))
+
+
+def _name_or_path(text: str) -> str:
     if not text:  # an unset shell variable, which Path would read as the current folder
         raise argparse.ArgumentTypeError("must be a path, got an empty string")
-    return Path(os.path.expanduser(text))
+    return os.path.expanduser(text)

@@ -1,1 +1,1 @@
-"""What `seqmix train`, `generate` and `export` are made of: text, the loop, checkpoints and sampling."""
+"""What `seqmix train`, `convert`, `generate` and `export` are made of: text, the loop and checkpoints."""

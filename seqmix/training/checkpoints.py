@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,16 +24,21 @@ FORMAT_VERSION = 1
 
 FOLDER, _RECORD = "checkpoints", "run.json"
 _STAGED, _DISCARDED = ".saving", ".discarded"
+_DIGESTS = {"text": "other --text", "teacher": "another MODEL"}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A stored step. `settings` are the flags that decide the losses, with a digest for `text`."""
+    """A stored step. `settings` are the flags that decide the losses, with digests for text and weights.
+
+    `results` are the figures that the run had measured by then.
+    """
 
     path: Path
     step: int
     config: HybridConfig
     settings: Mapping[str, Any]
+    results: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def latest(cls, out: Path) -> Self | None:
@@ -51,7 +56,8 @@ class Checkpoint:
                     "upgrade seqmix"
                 )
             config = HybridConfig.from_dict(record["config"])
-            return cls(path, positive_int("step", record["step"]), config, dict(record["settings"]))
+            step = positive_int("step", record["step"])
+            return cls(path, step, config, dict(record["settings"]), dict(record.get("results", {})))
         except KeyError as error:
             raise ValueError(f"cannot load {path / _RECORD}: it lacks {error}") from error
         except (TypeError, ValueError) as error:
@@ -61,16 +67,17 @@ class Checkpoint:
     def is_final(self) -> bool:
         return self.step == self.settings.get("steps")
 
-    def restore(self, model: nn.Module, optimizer: Optimizer) -> None:
+    def restore(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
         from seqmix.distributed import state
 
-        state.read(self.path, model, optimizer)
+        if optimizer is None:
+            state.read_weights(self.path, model)
+        else:
+            state.read(self.path, model, optimizer)
 
     def to_model(self) -> HybridLM:
-        from seqmix.distributed import state
-
         model = HybridLM(self.config)
-        state.read_weights(self.path, model)
+        self.restore(model)
         return model
 
 
@@ -109,7 +116,9 @@ class Checkpoints:
         if self.ranks.is_leader:
             self._discard(_stored_steps(self.out / FOLDER))
 
-    def save(self, step: int, model: nn.Module, optimizer: Optimizer) -> None:
+    def save(
+        self, step: int, model: nn.Module, optimizer: Optimizer, results: Mapping[str, float] | None = None
+    ) -> None:
         from seqmix.distributed import state
 
         folder = self.out / FOLDER
@@ -125,6 +134,7 @@ class Checkpoints:
                 "format_version": FORMAT_VERSION,
                 "step": step,
                 "settings": self.settings,
+                "results": results or {},
                 "config": self.config.to_dict(),
             }
             (staged / _RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
@@ -139,7 +149,7 @@ class Checkpoints:
 
     def _check_same_run(self, found: Checkpoint) -> None:
         changes = [
-            "other --text" if name == "text" else f"--{name.replace('_', '-')} {found.settings.get(name)}"
+            _DIGESTS.get(name) or f"--{name.replace('_', '-')} {found.settings.get(name)}"
             for name, value in self.settings.items()
             if found.settings.get(name) != value
         ]
@@ -156,6 +166,11 @@ class Checkpoints:
             shutil.rmtree(discarded, ignore_errors=True)
             os.replace(path, discarded)
             shutil.rmtree(discarded)
+
+
+def written_in(out: Path) -> list[Path]:
+    """What a run writes into its folder."""
+    return [out / name for name in (storage.CONFIG, storage.WEIGHTS, FOLDER)]
 
 
 def _stored_steps(folder: Path) -> list[Path]:

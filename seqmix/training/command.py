@@ -16,7 +16,7 @@ from seqmix.models import HybridConfig, HybridLM, storage
 from seqmix.models.pattern import parse_pattern
 from seqmix.ops.backends import resolve_backend
 from seqmix.training import loop
-from seqmix.training.checkpoints import FOLDER, Checkpoint, Checkpoints
+from seqmix.training.checkpoints import Checkpoint, Checkpoints, written_in
 from seqmix.training.corpus import VOCAB_SIZE, Corpus
 from seqmix.training.report import Report
 from seqmix.training.text import read_standard_library, read_text, scratch_file
@@ -79,8 +79,9 @@ def run(
     with ExitStack() as stack:
         with blaming("--text"):
             copy = stack.enter_context(scratch_file())
-            outputs = [out / name for name in (storage.CONFIG, storage.WEIGHTS, FOLDER)]
-            source = read_text(text, copy, text_field, outputs) if text else read_standard_library(copy)
+            source = (
+                read_text(text, copy, text_field, written_in(out)) if text else read_standard_library(copy)
+            )
             corpus = Corpus(copy, sizes.seq_len)
         with blaming("--context-parallel" if context_parallel else "the launcher"):
             ranks = stack.enter_context(joined(target, context_parallel))
@@ -101,9 +102,7 @@ def run(
             report.output(out, resume, start)
             _train_and_save(spread, corpus, plan, checkpoints, start, report)
         except FloatingPointError as error:
-            kept = Checkpoint.latest(out)
-            outcome = f"{kept.path} is kept" if kept else "Nothing was saved"
-            raise CommandError(f"{error}. {outcome}.") from error
+            raise not_finite(error, out, "--lr") from error
         except torch.OutOfMemoryError as error:
             raise CommandError(f"{target} ran out of memory; lower --batch-size or --seq-len") from error
         if not ranks.is_grouped:  # a model that is spread over ranks may not fit on one
@@ -216,17 +215,23 @@ def choose_sizes(device: torch.device, pattern_length: int, given: dict[str, Any
     return sizes
 
 
+def not_finite(error: FloatingPointError, out: Path, rate_flag: str) -> CommandError:
+    kept = Checkpoint.latest(out)
+    outcome = f"{kept.path} is kept" if kept else "Nothing was saved"
+    return CommandError(f"{error}; try a lower {rate_flag}. {outcome}.")
+
+
 @contextmanager
 def blaming(flag: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         raise CommandError(f"{flag}: {error}") from error
 
 
-def describe_backends(model: HybridLM, device: torch.device) -> str:
+def describe_backends(model: HybridLM, device: torch.device, dtype: torch.dtype | None = None) -> str:
     """Name the backend of each op, or raise `ValueError` if a layer insists on one that cannot run."""
-    dtype = loop.compute_dtype(device)
+    dtype = dtype or loop.compute_dtype(device)
     by_op = {
         layer._op: resolve_backend(layer.backend, layer._op, device, dtype, layer.head_dim)
         for layer in model.modules()

@@ -1,4 +1,4 @@
-"""Splitting a file of bytes into training text and held-out windows."""
+"""Splitting a file of tokens into training text and held-out windows."""
 
 import os
 from bisect import bisect_right
@@ -10,33 +10,43 @@ import torch
 from torch import Tensor
 
 VOCAB_SIZE = 256
+MAX_HELD_OUT = 128 * 1024
 
 _HELD_OUT_SHARE = 20  # one window in this many
-_MAX_HELD_OUT_BYTES = 128 * 1024
 
 
 class Corpus:
-    """Training bytes, which stay in their file, and held-out windows that share none of them.
+    """Training tokens, which stay in their file, and held-out windows that share none of them.
 
-    A window has `seq_len + 1` bytes: the model reads all but the last and predicts all but the first.
+    A window has `seq_len + 1` tokens: the model reads all but the last and predicts all but the first.
     The held-out ones are evenly spaced, so that each part of the text is sampled in proportion.
+    Tokens are stored as `dtype`. A `start_token` takes the first place in every window.
     """
 
-    def __init__(self, file: IO[bytes], seq_len: int) -> None:
-        size, width = file.seek(0, os.SEEK_END), seq_len + 1
+    def __init__(
+        self,
+        file: IO[bytes],
+        seq_len: int,
+        *,
+        max_held_out: int = MAX_HELD_OUT,
+        dtype: torch.dtype = torch.uint8,
+        start_token: int | None = None,
+    ) -> None:
+        size, width = file.seek(0, os.SEEK_END) // dtype.itemsize, seq_len + 1
+        self.unit = "bytes" if dtype == torch.uint8 else "tokens"
         num_windows = size // width
         if num_windows < 2:
             raise ValueError(
-                f"the text is too short: it has {size:,} bytes, and --seq-len {seq_len} needs at least "
+                f"the text is too short: it has {size:,} {self.unit}, and --seq-len {seq_len} needs at least "
                 f"{2 * width:,}, to train on one window and hold out another"
             )
-        num_held = max(1, min(num_windows // _HELD_OUT_SHARE, _MAX_HELD_OUT_BYTES // width))
+        num_held = max(1, min(num_windows // _HELD_OUT_SHARE, max_held_out // width))
         starts = [(2 * i + 1) * num_windows // (2 * num_held) * width for i in range(num_held)]
         self.seq_len, self.train_size = seq_len, size - num_held * width
-        self._file, self._width = file, width
-        # Where each held-out window was cut from the training text, counted in training bytes; then its end.
+        self._file, self._width, self._dtype, self._start_token = file, width, dtype, start_token
+        # Where each held-out window was cut from the training text, in training tokens; then its end.
         self._cuts = [*(start - i * width for i, start in enumerate(starts)), self.train_size]
-        self.held_out = self._stack(self._read(start, width) for start in starts)  # uint8 [windows, width]
+        self.held_out = self._stack(self._read(start, width) for start in starts)  # [windows, width]
 
     def sample(self, batch_size: int, seed: int, step: int, rows: slice = slice(None)) -> Tensor:
         """Return `rows` of a step's training windows, which depend on nothing but the arguments."""
@@ -48,11 +58,17 @@ class Corpus:
         width, passed = self._width, bisect_right(self._cuts, start)
         before_cut = min(width, self._cuts[passed] - start)
         stored = self._read(start + passed * width, 2 * width)
-        return stored[:before_cut] + stored[before_cut + width :]
+        return (
+            stored[: before_cut * self._dtype.itemsize]
+            + stored[(before_cut + width) * self._dtype.itemsize :]
+        )
 
     def _read(self, start: int, size: int) -> bytes:
-        self._file.seek(start)
-        return self._file.read(size)
+        self._file.seek(start * self._dtype.itemsize)
+        return self._file.read(size * self._dtype.itemsize)
 
     def _stack(self, windows: Iterable[bytes]) -> Tensor:
-        return torch.frombuffer(bytearray().join(windows), dtype=torch.uint8).view(-1, self._width)
+        stacked = torch.frombuffer(bytearray().join(windows), dtype=self._dtype).view(-1, self._width)
+        if self._start_token is not None:
+            stacked[:, 0] = self._start_token
+        return stacked

@@ -5,6 +5,7 @@ from pathlib import Path
 from seqmix.models import storage
 from seqmix.training.checkpoints import Checkpoint
 from seqmix.training.command import blaming
+from seqmix.training.vocabulary import saved_vocabulary
 
 
 def run(*, folder: Path, out: Path) -> None:
@@ -17,8 +18,12 @@ def run(*, folder: Path, out: Path) -> None:
                 f"{folder} holds no checkpoint, but it is a model folder already and needs no export"
             )
         if checkpoint is None:
-            raise FileNotFoundError(f"{folder} holds no checkpoint; give the --out of `seqmix train`")
+            raise FileNotFoundError(
+                f"{folder} holds no checkpoint; give the --out of `seqmix train` or `convert`"
+            )
         model = checkpoint.to_model()
+        vocabulary = saved_vocabulary(folder, model.config.vocab_size)
     with blaming("--out"):
+        vocabulary.save(out)
         model.save(out)
     print(f"saved step {checkpoint.step:,} in {out}")

@@ -1,6 +1,5 @@
-"""`seqmix generate`: continue a prompt with a saved byte-level model."""
+"""`seqmix generate`: continue a prompt with a saved model."""
 
-import os
 from pathlib import Path
 
 import torch
@@ -8,8 +7,8 @@ import torch
 from seqmix.models import HybridLM
 from seqmix.models.generation import Sampler
 from seqmix.training.command import CommandError, blaming, describe_backends, pick_device
-from seqmix.training.corpus import VOCAB_SIZE
 from seqmix.training.sampling import print_continuation
+from seqmix.training.vocabulary import saved_vocabulary
 
 
 def run(
@@ -34,16 +33,12 @@ def run(
     with blaming("DIR"):
         model = HybridLM.load(folder)
         describe_backends(model, target)
-    if model.config.vocab_size != VOCAB_SIZE:
-        raise CommandError(
-            f"{folder} has a vocabulary of {model.config.vocab_size}, and this command reads and writes "
-            f"bytes, which needs {VOCAB_SIZE}; call HybridLM.generate with your own tokenizer"
-        )
+        vocabulary = saved_vocabulary(folder, model.config.vocab_size)
+    with blaming("--prompt"):
+        tokens = vocabulary.encode(prompt)
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         raise CommandError(f"{folder} has weights that are not finite")
     try:
-        # Bytes of the argument that were not text in the locale's encoding reach the model as they came.
-        text = prompt.encode(errors="surrogateescape" if os.name == "posix" else "replace")
-        print_continuation(model.to(target), text, max_new_tokens, sampler)
+        print_continuation(model.to(target), vocabulary, tokens, max_new_tokens, sampler)
     except torch.OutOfMemoryError as error:
         raise CommandError(f"{target} ran out of memory; lower --max-new-tokens") from error

@@ -3,7 +3,9 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,16 +21,25 @@ _SECONDS_BETWEEN_READS = 1.0
 _STEPS_BETWEEN_READS = 20  # for several ranks, which must all read at the same steps
 _IGNORED = -100  # the target that cross_entropy leaves out
 
+Objective = Callable[[Tensor], Tensor]  # from windows of tokens, `[rows, seq_len + 1]`, to a loss
+
 
 @dataclass(frozen=True)
 class Plan:
-    """What to train. `batch_size` counts the sequences of all the ranks together."""
+    """What to train. `batch_size` counts the sequences of all the ranks together.
+
+    A run in stages has a plan for each, and the `earlier_steps` of those before it, whose batches it does
+    not repeat. `dtype` overrides `compute_dtype`.
+    """
 
     steps: int
     batch_size: int
     lr: float
     seed: int
     checkpoint_every: int
+    name: str = "training"
+    earlier_steps: int = 0
+    dtype: torch.dtype | None = None
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
@@ -53,12 +64,14 @@ def train(
     *,
     done: int,
     checkpoint: Callable[[int, float], None],
+    objective: Objective | None = None,
 ) -> float:
     """Take the steps after the first `done`, and return tokens a second.
 
     A step's batch and rate follow from its number, so the model and the optimiser are all the state there
     is. `checkpoint` gets the step and its loss, at each multiple of `plan.checkpoint_every` before the last.
     The speed leaves out the first step, which compiles kernels, unless there is no other.
+    The default `objective` is the next token's loss. A group of the optimiser may have an `lr_scale`.
     """
     rows, first = ranks.own_rows(plan.batch_size), done + 1
     model.train()
@@ -67,19 +80,21 @@ def train(
         range(first, plan.steps + 1),
         initial=done,
         total=plan.steps,
-        desc="training",
+        desc=plan.name,
         unit="step",
         mininterval=0.5,
         dynamic_ncols=True,
         disable=not ranks.is_leader,
     ) as bar:
         for step in bar:
-            ids = _to_device(corpus.sample(plan.batch_size, plan.seed, step, rows), ranks.device)
-            loss = _next_byte_loss(model, ids[:, :-1], ids[:, 1:], ranks, "mean")
+            windows = corpus.sample(plan.batch_size, plan.seed, plan.earlier_steps + step, rows)
+            ids = _to_device(windows, ranks.device)
+            with _computing_in(plan.dtype, ranks.device):
+                loss = objective(ids) if objective else _next_token_loss(model, ids, ranks, "mean")
             loss.backward()
             norm = nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
             for group in optimizer.param_groups:
-                group["lr"] = plan.lr * lr_factor(step - 1, plan.steps)
+                group["lr"] = plan.lr * group.get("lr_scale", 1) * lr_factor(step - 1, plan.steps)
             optimizer.step()
             optimizer.zero_grad()
             # Reading the loss waits for the device, so it happens seldom, and wherever the clock needs it.
@@ -98,14 +113,16 @@ def train(
 
 
 @torch.no_grad()
-def held_out_loss(model: nn.Module, corpus: Corpus, batch_size: int, ranks: Ranks) -> float:
-    """Return the mean loss over the held-out windows, in nats a byte."""
+def held_out_loss(
+    model: nn.Module, corpus: Corpus, batch_size: int, ranks: Ranks, dtype: torch.dtype | None = None
+) -> float:
+    """Return the mean loss over the held-out windows, in nats a token."""
     model.eval()
     sums = []
     for batch in _to_device(corpus.held_out, ranks.device).split(batch_size):
         filled = F.pad(batch, (0, 0, 0, -len(batch) % ranks.data_size), value=_IGNORED)  # a row for each rank
-        ids = filled[ranks.own_rows(len(filled))]
-        sums.append(_next_byte_loss(model, ids[:, :-1].clamp(min=0), ids[:, 1:], ranks, "sum"))
+        with _computing_in(dtype, ranks.device):
+            sums.append(_next_token_loss(model, filled[ranks.own_rows(len(filled))], ranks, "sum"))
     mean = ranks.total(torch.stack(sums).sum()) / (len(corpus.held_out) * corpus.seq_len)
     return _finite(mean, "loss", "on the held-out text")
 
@@ -117,8 +134,12 @@ def make_optimizer(model: nn.Module, lr: float, fused: bool) -> torch.optim.Adam
     for parameter in model.parameters():
         is_exempt = parameter.ndim < 2 or getattr(parameter, "_no_weight_decay", False)
         (exempt if is_exempt else decayed).append(parameter)
-    groups = [{"params": decayed, "weight_decay": _WEIGHT_DECAY}, {"params": exempt, "weight_decay": 0.0}]
-    return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.95), fused=fused)
+    return adamw([{"params": decayed, "weight_decay": _WEIGHT_DECAY}, {"params": exempt}], lr, fused)
+
+
+def adamw(groups: list[dict[str, Any]], lr: float, fused: bool) -> torch.optim.AdamW:
+    """A group has no weight decay unless it asks for some."""
+    return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.95), weight_decay=0.0, fused=fused)
 
 
 def lr_factor(step: int, steps: int) -> float:
@@ -126,11 +147,16 @@ def lr_factor(step: int, steps: int) -> float:
     return min((step + 1) / (0.05 * steps), 1.0, (steps - step) / (0.5 * steps))
 
 
-def _next_byte_loss(model: nn.Module, ids: Tensor, targets: Tensor, ranks: Ranks, reduction: str) -> Tensor:
+def _computing_in(dtype: torch.dtype | None, device: torch.device) -> AbstractContextManager[object]:
+    dtype = dtype or compute_dtype(device)
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def _next_token_loss(model: nn.Module, windows: Tensor, ranks: Ranks, reduction: str) -> Tensor:
     """The loss over this rank's slice of the tokens."""
+    ids, targets = windows[:, :-1].clamp(min=0), windows[:, 1:]
     tokens = ranks.own_tokens(ids.shape[1])
-    with autocast(ids.device):
-        logits = model(ids[:, tokens])
+    logits = model(ids[:, tokens])
     return F.cross_entropy(logits.flatten(0, 1).float(), targets[:, tokens].flatten(), reduction=reduction)
 
 
@@ -150,5 +176,5 @@ def _is_time_to_read(step: int, last_read: float, ranks: Ranks) -> bool:
 def _finite(x: Tensor, name: str, where: str) -> float:
     value = x.item()
     if not math.isfinite(value):
-        raise FloatingPointError(f"the {name} is {value} {where}; try a lower --lr")
+        raise FloatingPointError(f"the {name} is {value} {where}")
     return value

@@ -1,6 +1,7 @@
-"""What `seqmix train` prints."""
+"""What `seqmix train` and `seqmix convert` print."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from seqmix.training import loop, sampling
 from seqmix.training.checkpoints import Checkpoint
 from seqmix.training.corpus import Corpus
 from seqmix.training.text import Text
+from seqmix.training.vocabulary import Bytes
 
 _PROMPT_BYTES, _SAMPLE_BYTES = 16, 200
 
@@ -31,7 +33,7 @@ class Report:
         self.say(
             "text",
             f"{name}, {source.num_files:,} file{'s' * (source.num_files > 1)}: "
-            f"{corpus.train_size:,} bytes to train on, {corpus.held_out.numel():,} held out",
+            f"{corpus.train_size:,} {corpus.unit} to train on, {corpus.held_out.numel():,} held out",
         )
         for reason in source.skipped[:3]:
             self.say("skipped", reason)
@@ -53,8 +55,33 @@ class Report:
             f"{passes:,.3f} passes over the text",
         )
 
-    def machine(self, backends: str, shard: bool) -> None:
-        ranks, dtype = self.ranks, loop.compute_dtype(self.ranks.device)
+    def conversion(
+        self,
+        teacher: str,
+        student: HybridLM,
+        converted: int,
+        to: str,
+        plans: Sequence[loop.Plan],
+        corpus: Corpus,
+    ) -> None:
+        parameters = sum(parameter.numel() for parameter in student.parameters())
+        layers = f"{converted} of {student.config.num_layers} layers to {to}"
+        self.say("model", f"{teacher}, {layers}, {parameters:,} parameters")
+        steps = ", ".join(f"{plan.steps:,} to {plan.name}" for plan in plans)
+        self.say("plan", f"steps of {plans[0].batch_size} x {corpus.seq_len} {corpus.unit}: {steps}")
+
+    def perplexity(
+        self, name: str, results: Mapping[str, float], tokens: int | None, speed: float | None
+    ) -> None:
+        line = f"held-out perplexity {results[name]:,.3f}"
+        if name != "teacher":
+            line += f", {results[name] / results['teacher']:,.3f} times the teacher's"
+        if tokens:
+            line += f", after {tokens:,} tokens"
+        self.say(name, f"{line} at {speed:,.0f} a second" if speed else line)
+
+    def machine(self, backends: str, shard: bool = False, dtype: torch.dtype | None = None) -> None:
+        ranks, dtype = self.ranks, dtype or loop.compute_dtype(self.ranks.device)
         self.say("device", f"{device_name(ranks.device)}, {str(dtype).removeprefix('torch.')}")
         if ranks.is_grouped:
             grid = f"{ranks.data_size} across the batch by {ranks.context_size} along the sequence"
@@ -79,7 +106,7 @@ class Report:
         self.say("sample", f"{len(prompt)} held-out bytes, and {_SAMPLE_BYTES} from the model")
         generator = torch.Generator(self.ranks.device).manual_seed(seed)
         sampler = Sampler(sampling.DEFAULT_TEMPERATURE, generator=generator)
-        sampling.print_continuation(model, prompt, _SAMPLE_BYTES, sampler)
+        sampling.print_continuation(model, Bytes(), list(prompt), _SAMPLE_BYTES, sampler)
 
 
 def device_name(device: torch.device) -> str:

@@ -1,6 +1,5 @@
-"""Text from a byte-level model, as it is produced."""
+"""Text from a model, as it is produced."""
 
-import codecs
 import sys
 import unicodedata
 from collections.abc import Iterator
@@ -9,30 +8,37 @@ import torch
 
 from seqmix.models import HybridLM, generation
 from seqmix.training import loop
+from seqmix.training.vocabulary import Vocabulary
 
 DEFAULT_TEMPERATURE = 0.8
 
 
 def print_continuation(
-    model: HybridLM, prompt: bytes, max_new_tokens: int, sampler: generation.Sampler
+    model: HybridLM,
+    vocabulary: Vocabulary,
+    prompt: list[int],
+    max_new_tokens: int,
+    sampler: generation.Sampler,
 ) -> None:
-    """Print `prompt`, then each character as soon as its last byte is drawn, then a line end."""
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    """Print `prompt`, then each character as soon as its last token is drawn, then a line end."""
+    tokens = _tokens(model, prompt, max_new_tokens, sampler, vocabulary.end_token)
     try:
         with loop.autocast(model.lm_head.weight.device, model.lm_head.weight.dtype):
-            for piece in _pieces(model, prompt, max_new_tokens, sampler):
-                _show(decoder.decode(piece))
+            for piece in vocabulary.decode(tokens):
+                _show(piece)
     finally:
-        _show(decoder.decode(b"", final=True) + "\n")
+        _show("\n")
 
 
-def _pieces(
-    model: HybridLM, prompt: bytes, max_new_tokens: int, sampler: generation.Sampler
-) -> Iterator[bytes]:
-    yield prompt
-    input_ids = torch.tensor([list(prompt)], device=model.lm_head.weight.device)
+def _tokens(
+    model: HybridLM, prompt: list[int], max_new_tokens: int, sampler: generation.Sampler, end: int | None
+) -> Iterator[int]:
+    yield from prompt
+    input_ids = torch.tensor([prompt], device=model.lm_head.weight.device)
     for token in generation.stream(model, input_ids, None, max_new_tokens, sampler):
-        yield bytes([int(token)])
+        if int(token) == end:
+            return
+        yield int(token)
 
 
 def _show(text: str) -> None:

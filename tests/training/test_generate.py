@@ -96,7 +96,7 @@ def test_it_streams_and_stops_quietly_when_the_reader_leaves(trained):
     ("folder", "flags", "message"),
     [
         ("absent", [], "absent does not exist"),
-        ("words", [], "vocabulary of 1000, and this command reads and writes bytes"),
+        ("words", [], "vocabulary of 1000 but no tokenizer"),
         ("wide", [], "backend='triton' cannot run"),
         ("bytes", ["--prompt", ""], "--prompt is empty"),
         ("bytes", ["--temperature", "-1"], "temperature must be 0 or a positive number"),
