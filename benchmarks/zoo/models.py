@@ -1,0 +1,123 @@
+"""Training and decoding in a model whose layers are all of one type."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.decode.driving import Wrong, cache_bytes, checked, mean_us, replayer
+from benchmarks.harness import timing
+from benchmarks.harness.results import Record
+from benchmarks.kernels.problem import DTYPE
+from benchmarks.layers.suite import limit
+from benchmarks.zoo.shape import Shape, judge, last_row_only, with_gradients
+from seqmix import HybridConfig, HybridLM
+from seqmix.accuracy import Tensors, relative_error
+from seqmix.layers import SequenceMixer
+from seqmix.testing.subject import set_decay
+
+# New gates forget within a few tokens, and pruning would then skip nearly all of the attention.
+DECAY = 1e-3
+
+# For one token of a mixer, whose input carries the roundings of all the blocks before it.
+MIXER_LIMIT = 1e-1
+
+
+def make_model(name: str, shape: Shape) -> HybridLM:
+    torch.manual_seed(0)
+    config = HybridConfig(
+        vocab_size=shape.vocab,
+        hidden_size=shape.hidden_size,
+        num_heads=shape.heads,
+        num_layers=shape.layers,
+        layer_types=name,
+    )
+    with torch.device(shape.device):
+        return as_if_trained(HybridLM(config))
+
+
+@torch.no_grad()
+def as_if_trained(module: nn.Module) -> nn.Module:
+    """In bf16, with weak decay, and with no weights at 0, where they would hide a fault."""
+    for parameter in module.parameters():
+        if not parameter.any():
+            parameter.normal_(0, 0.02)
+    set_decay(module, DECAY)
+    return module.to(DTYPE)
+
+
+def in_float64(module: nn.Module) -> nn.Module:
+    exact = copy.deepcopy(module).double()
+    for layer in exact.modules():
+        if isinstance(layer, SequenceMixer):
+            layer.backend = "torch"
+    return exact
+
+
+def training(name: str, shape: Shape) -> Record:
+    model, ids, upstream = _training_problem(name, shape)
+    exact = _train(in_float64(model), ids[-1:], upstream[-1:].double())
+    error, wrong = judge(_train(model, ids, last_row_only(upstream)), exact)
+    if wrong:
+        raise Wrong(f"over the limit: {', '.join(wrong)}")
+    del exact
+    cost = timing.cost(lambda: _train(model, ids, upstream), ids.device)
+    return {**cost, "error": error, "parameters": sum(weight.numel() for weight in model.parameters())}
+
+
+@torch.no_grad()
+def decoding(name: str, shape: Shape) -> Record:
+    model, device = make_model(name, shape), torch.device(shape.device)
+    # Two steps set the graph up, and one is checked.
+    prompts = torch.randint(shape.vocab, (shape.decode_batch, shape.length - shape.steps - 3), device=device)
+    token, cache = prompts[:, :1].clone(), model.new_cache(shape.decode_batch, shape.length)
+    model(prompts, cache=cache)
+    reference = in_float64(model)
+    mixed, exactly_mixed = _watch_mixers(model), _watch_mixers(reference)
+    step = replayer(lambda: model(token, cache=cache), device)
+    exact = reference(torch.cat([prompts, token, token, token], 1)[-1:])[:, -1:]
+    error = checked(relative_error(step()[-1:], exact), limit("out"))
+    # New attention averages over the whole row, and adds too little to the logits for a fault to show there.
+    for index, y in mixed.items():
+        checked(relative_error(y, exactly_mixed[index]), MIXER_LIMIT)
+    us = mean_us(step, shape.steps, device)
+    return {
+        "us": us,
+        "error": error,
+        "state_bytes": cache_bytes(cache) // (shape.decode_batch * shape.layers),
+    }
+
+
+def reach_kernels(name: str, shape: Shape) -> None:
+    """For the warm-up, where many processes share the card. A second layer shows what the first hands on."""
+    model, ids, upstream = _training_problem(name, replace(shape, layers=2, batch=2))
+    _train(model, ids, upstream)
+    with torch.no_grad():
+        ids = ids[:1].repeat(shape.decode_batch, 1)
+        cache = model.new_cache(shape.decode_batch, shape.length)
+        model(ids[:, : shape.length - shape.steps - 3], cache=cache)
+        model(ids[:, :1].clone(), cache=cache)
+
+
+def _watch_mixers(model: nn.Module) -> dict[int, Tensor]:
+    """Each mixer's latest output for the last token of the last row. A graph's replay updates it too."""
+    outputs = {}
+
+    def keep(index: int, mixer: nn.Module, inputs: object, result: Tensor | tuple[Tensor, Tensor]) -> None:
+        outputs[index] = (result if isinstance(result, Tensor) else result[0])[-1, -1]
+
+    for index, block in enumerate(model.layers):
+        block.mixer.register_forward_hook(partial(keep, index))
+    return outputs
+
+
+def _training_problem(name: str, shape: Shape) -> tuple[HybridLM, Tensor, Tensor]:
+    model = make_model(name, shape)
+    ids = torch.randint(shape.vocab, (shape.batch, shape.length), device=shape.device)
+    return model, ids, torch.randn(*ids.shape, shape.vocab, device=shape.device, dtype=DTYPE)
+
+
+def _train(model: nn.Module, ids: Tensor, upstream: Tensor) -> Tensors:
+    return with_gradients(model, model(ids), upstream, {})
