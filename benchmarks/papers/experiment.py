@@ -54,6 +54,10 @@ class Variant:
     def name(self) -> str:
         return ", ".join(filter(None, [self.layer, self.setting]))
 
+    def taught(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The targets that count in training and validation. Tests count them all."""
+        return targets
+
     def build(self, backend: str) -> seqmix.HybridLM:
         layers = [{**layer, "backend": backend} for layer in seqmix.HybridConfig(**self.model).mixer_types]
         return seqmix.HybridLM(seqmix.HybridConfig(**{**self.model, "layer_types": layers}))

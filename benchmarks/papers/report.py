@@ -24,11 +24,11 @@ def page(experiment: Experiment, done: dict[str, Record], picture: str) -> str:
     if unfinished := [variant.name for variant in experiment.variants if variant.name not in finals]:
         blocks.append(f"**Not finished:** {'; '.join(map(_quoted, unfinished))}.")
     machines = sorted({_machine(done[run.name]) for runs in finals.values() for run in runs})
-    seeds = "Each cell has one figure for each seed. " if experiment.seeds > 1 else ""
+    seeds = "The seeds' figures stand side by side. " if experiment.seeds > 1 else ""
     blocks += [
         seeds + " ".join(machines),
         f"![The test figures as curves](/generated/{picture})",
-        "The search's validation losses, with the chosen one in bold:",
+        "The search's validation losses on the first seed, with the chosen one in bold:",
         _markdown_table(_search(experiment, finals, done)),
     ]
     return "\n\n".join(blocks) + "\n"

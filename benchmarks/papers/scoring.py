@@ -1,10 +1,11 @@
 """Scoring a model on fixed rows, and the figures that follow from a score."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from benchmarks.harness.results import Record
 from benchmarks.papers.experiment import UNSCORED, Sample, generator
@@ -14,7 +15,13 @@ _TOKENS_AT_ONCE = 65536
 
 
 @torch.no_grad()
-def score(model: nn.Module, sample: Sample, purpose: str, device: torch.device) -> Record:
+def score(
+    model: nn.Module,
+    sample: Sample,
+    purpose: str,
+    device: torch.device,
+    counted: Callable[[Tensor, Tensor], Tensor] = lambda logits, targets: targets,
+) -> Record:
     """Count targets, wrong answers and summed loss in each span. Every model gets the same rows."""
     inputs, targets = sample.draw(sample.rows, generator(device, purpose))
     length = inputs.shape[1]
@@ -24,6 +31,7 @@ def score(model: nn.Module, sample: Sample, purpose: str, device: torch.device) 
     for ids, expected in zip(inputs.split(rows), targets.split(rows), strict=True):
         with autocast(device):
             logits = model(ids).float()
+        expected = counted(logits, expected)
         loss = F.cross_entropy(logits.flatten(0, 1), expected.flatten(), reduction="none").view_as(expected)
         scored = expected != UNSCORED
         wrong = scored & ((logits.argmax(-1) != expected) | loss.isnan())

@@ -117,7 +117,7 @@ class Trainer:
         stride = -(-len(self.losses) // _CURVE_POINTS)
         if self._stream is not None:
             self._stream.synchronize()
-        validation = score(self.model, run.variant.validation, "validation", device)
+        validation = score(self.model, run.variant.validation, "validation", device, run.variant.taught)
         return {
             **environment(device),
             "parameters": sum(parameter.numel() for parameter in self.model.parameters()),
@@ -129,7 +129,7 @@ class Trainer:
         }
 
     def _update(self) -> None:
-        loss = _loss(self.model, *self._batch)
+        loss = _loss(self.run.variant, self.model, *self._batch)
         loss.backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
@@ -169,12 +169,12 @@ def reach_kernels(variant: Variant, backend: str, device: torch.device) -> None:
     """Call what training and scoring `variant` will, so that its kernels can be compiled beforehand."""
     model = variant.build(backend).to(device)
     batch = variant.training(2, generator(device, "warm-up"))
-    _loss(model, *batch).backward()
+    _loss(variant, model, *batch).backward()
     with torch.no_grad():
-        _loss(model, *batch)
+        _loss(variant, model, *batch)
 
 
-def _loss(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+def _loss(variant: Variant, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
     with autocast(inputs.device):
         logits = model(inputs)
-    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+    return F.cross_entropy(logits.flatten(0, 1).float(), variant.taught(logits, targets).flatten())

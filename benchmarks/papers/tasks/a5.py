@@ -36,6 +36,14 @@ class Words:
         return F.pad(elements, (1, 0), value=START), F.pad(products, (1, 0), value=UNSCORED)
 
 
+class SelfPaced(Variant):
+    """Learns from each word up to its first mistake. Later products are out of reach, and add only noise."""
+
+    def taught(self, logits: Tensor, targets: Tensor) -> Tensor:
+        wrong = ((logits.argmax(-1) != targets) & (targets != UNSCORED)).long()
+        return targets.masked_fill(wrong.cumsum(1) > wrong, UNSCORED)
+
+
 _LAYERS = {
     "rope": {},
     "fox": {},
@@ -46,10 +54,10 @@ _LAYERS = {
 
 
 def _variant(layer: str, depth: int) -> Variant:
-    model = {"vocab_size": 64, "hidden_size": 128, "num_heads": 4, "num_layers": depth}
+    model = {"vocab_size": 64, "hidden_size": 128, "num_heads": 2, "num_layers": depth}
     model["layer_types"] = [{"type": layer, **_LAYERS[layer]}]
     words = Words(20)
-    return Variant(
+    return SelfPaced(
         layer, model, words, Sample(words, 4096), {"words": Sample(words, 8192, 1)}, f"depth {depth}"
     )
 
@@ -58,13 +66,14 @@ EXPERIMENT = Experiment(
     name="a5",
     variants=[_variant(layer, depth) for depth in (1, 2, 3, 4) for layer in _LAYERS],
     batch_size=256,
-    steps=8000,
-    search_steps=2000,
-    rates=(1e-3, 3e-3, 1e-2),
+    steps=16000,
+    search_steps=1500,
+    rates=(3e-4, 1e-3, 3e-3),
     presentation=Presentation(
         task="Give the running product of 20 random elements of A5. The figures are the percentage of words "
         "whose product is right at that length; chance is 1.7, and over 90 counts as solved. Both delta "
-        "types have `allow_neg_eigval`, and `delta_product` takes two steps a token.",
+        "types have `allow_neg_eigval`, and `delta_product` takes two steps a token. In training and "
+        "validation, each word counts only up to the model's first mistake, which speeds learning.",
         paper="In the PaTH paper, PaTH solves it with fewer layers than RoPE or FoX. In the DeltaProduct "
         "paper, one layer with two steps solves it. Their budgets are not compared with ours.",
         columns={

@@ -11,15 +11,21 @@ from benchmarks.papers.scoring import by_position, error
 
 @dataclass(frozen=True)
 class NBack:
-    """The first `keys` ids are keys, and as many again are values."""
+    """The first `keys` ids are keys, and as many again are values.
+
+    A row uses all the keys, halved from 0 to `halvings` times. The easier rows get learning started.
+    """
 
     back: int
     length: int
     keys: int
+    halvings: int = 0
 
     def __call__(self, rows: int, source: torch.Generator) -> Batch:
         shape = rows, self.length // 2
-        keys = integers(0, self.keys - 1, shape, source)
+        used = self.keys // 2 ** integers(0, self.halvings, (rows, 1), source)
+        first = integers(0, self.keys - 1, (rows, 1), source)
+        keys = (first + integers(0, self.keys - 1, shape, source) % used) % self.keys
         values = integers(self.keys, 2 * self.keys - 1, shape, source)
         # Sorted by key and then by time, the answer lies `back` places earlier, if that has the same key.
         grouped, order = keys.sort(dim=1, stable=True)
@@ -33,8 +39,8 @@ class NBack:
 
 def _variant(layer: str, back: int) -> Variant:
     model = {"vocab_size": 64, "hidden_size": 256, "num_heads": 2, "num_layers": 2, "layer_types": layer}
-    pairs = NBack(back, 768, 32)
-    return Variant(layer, model, pairs, Sample(pairs, 256), {"pairs": Sample(pairs, 1024, 64)}, f"N = {back}")
+    training, tests = NBack(back, 768, 32, halvings=4), {"pairs": Sample(NBack(back, 768, 32), 1024, 64)}
+    return Variant(layer, model, training, Sample(training, 256), tests, f"N = {back}")
 
 
 EXPERIMENT = Experiment(
@@ -47,7 +53,8 @@ EXPERIMENT = Experiment(
     side_by_side=12,
     presentation=Presentation(
         task="In 768 tokens, 32 keys alternate with 32 values, all drawn at random. At each key, give the "
-        "N-th most recent value that it had, if it had as many. Chance is 3.1%.",
+        "N-th most recent value that it had, if it had as many. Chance is 3.1%. Each training row uses 2, "
+        "4, 8, 16 or 32 of the keys, and each test row all 32.",
         paper="In the PaTH paper, with a model of the same size and the same length, PaTH succeeds for N "
         "below 4 and FoX struggles. Its budget is not compared with ours.",
         columns={"right, %": lambda tests: f"{100 - 100 * error(tests['pairs']):.1f}"},
