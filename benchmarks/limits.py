@@ -70,7 +70,7 @@ def _inputs(op: str, length: int, device: torch.device) -> Tensors:
 
 
 def _both_passes(op: str, inputs: Tensors, upstream: Tensors | None = None) -> Tensors:
-    options = {"prune": False} if op == "path_attention" else {"output_final_state": False}
+    options = {"output_final_state": False} if op == "delta_rule" else {"prune": False}
     return accuracy.differentiate(partial(accuracy.call, op, **options), inputs, upstream)[0]
 
 

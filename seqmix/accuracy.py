@@ -23,7 +23,7 @@ from seqmix.ops.backends import working_dtype
 from seqmix.ops.convolution import short_convolution
 from seqmix.ops.norm import rms_norm
 
-OPS = ("path_attention", "delta_rule")
+OPS = ("path_attention", "delta_rule", "attention")
 # What the layers do before and after those. Their plain PyTorch form is also their reference.
 STEPS: dict[str, Callable[..., Tensor]] = {"short_convolution": short_convolution, "rms_norm": rms_norm}
 
@@ -69,7 +69,7 @@ def make_inputs(
     """The tensor arguments of ``op``, by name.
 
     ``family`` describes ``w`` and ``beta`` for PaTH, ``k`` and ``beta`` for the delta rule; the rest is
-    normal. ``heads`` counts key heads, each shared by ``groups`` query heads (PaTH) or value heads (delta).
+    normal. ``heads`` counts key heads, each shared by ``groups`` query heads (value heads for delta).
     The gate is ``-rate * uniform``, with rates log-spaced over the heads from one of ``rates`` to the other.
     ``dtype`` is that of q, k and v; the rest is float32, or float64 beside float64.
     """
@@ -79,7 +79,7 @@ def make_inputs(
         raise ValueError(f"family must be one of {', '.join(FAMILIES)}, got {family!r}")
     generator = torch.Generator(device).manual_seed(seed)
     like: dict[str, Any] = {"dtype": working_dtype(dtype), "device": device}
-    is_path, all_heads, value_size = op == "path_attention", heads * groups, value_size or key_size
+    all_heads, value_size = heads * groups, value_size or key_size
 
     def normal(heads: int, size: int) -> Tensor:
         return torch.randn(batch, length, heads, size, generator=generator, **like).to(dtype)
@@ -88,7 +88,7 @@ def make_inputs(
         return torch.rand(batch, length, heads, generator=generator, **like)
 
     directions = _directions(family, (batch, length, heads, key_size), generator, like["dtype"])
-    if is_path:
+    if op != "delta_rule":
         q, k, v = normal(all_heads, key_size), normal(heads, key_size), normal(heads, value_size)
         inputs = {"q": q, "k": k, "v": v, "w": directions}
     else:
@@ -98,6 +98,8 @@ def make_inputs(
     if gated:
         rate = torch.linspace(math.log(rates[0]), math.log(rates[1]), all_heads, **like).exp()
         inputs["g"] = -rate * uniform(all_heads)
+    if op == "attention":
+        del inputs["w"], inputs["beta"]
     return inputs
 
 
@@ -147,8 +149,8 @@ def call(op: str, inputs: Mapping[str, Tensor], **options: Any) -> Tensors:
     arguments: dict[str, Any] = {**inputs, **options}
     if op in STEPS:
         return {"out": STEPS[op](**arguments)}
-    if op == "path_attention":
-        return {"out": ops.path_attention(**arguments)}
+    if op != "delta_rule":
+        return {"out": getattr(ops, op)(**arguments)}
     out, state = ops.delta_rule(**{"output_final_state": True, **arguments})
     return {"out": out} if state is None else {"out": out, "state": state}
 
@@ -274,7 +276,7 @@ def budget(op: str, name: str, family: str, dtype: torch.dtype, *, halve_beta: b
         usual, on_repeat = 5e-2, 5e-2
     else:
         usual, on_repeat = 5e-2, FINITE
-    return on_repeat if family == "repeat" else usual
+    return on_repeat if family == "repeat" and op != "attention" else usual
 
 
 def over_budget(

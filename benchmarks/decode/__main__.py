@@ -19,7 +19,6 @@ from benchmarks.decode.driving import Shape, measure
 from benchmarks.harness import results
 from benchmarks.harness.results import Record
 from benchmarks.harness.worker import JobFailed, Worker
-from seqmix.accuracy import OPS
 
 Part = Callable[[Shape], Record]
 
@@ -35,7 +34,7 @@ def parts_of(shape: Shape) -> dict[str, Part]:
     parts |= {"delta-step": delta.step, "copy": delta.copy}
     parts |= {
         f"drift-{op}-{family}": partial(accuracy.measure, op, family)
-        for op in OPS
+        for op in ("path_attention", "delta_rule")
         for family in accuracy.FAMILIES
     }
     parts["fla-delta-step"] = delta.fla_step

@@ -36,13 +36,15 @@ class Layout(NamedTuple):
 
 # The long ones give PaTH's tree six levels, and make the delta rule split a sequence.
 _STEP_LAYOUTS = (Layout("dense", 1100, batch=2), Layout("packed", 1100, packed=True))
+_SOFTMAX_LAYOUTS = (
+    Layout("dense", 300, "random", batch=2),
+    Layout("long", 1100, "reflect"),
+    Layout("grouped, packed", 1100, groups=2, packed=True),
+    Layout("window", 700, window=200),
+)
 LAYOUTS = {
-    "path_attention": (
-        Layout("dense", 300, "random", batch=2),
-        Layout("long", 1100, "reflect"),
-        Layout("grouped, packed", 1100, groups=2, packed=True),
-        Layout("window", 700, window=200),
-    ),
+    "path_attention": _SOFTMAX_LAYOUTS,
+    "attention": _SOFTMAX_LAYOUTS,
     "delta_rule": (
         Layout("dense", 300, batch=2),
         Layout("long", 1100, "random", halve_beta=True, normalize_qk=True),
@@ -139,6 +141,7 @@ class Case:
     def _options(self, layout: Layout, device: torch.device) -> dict[str, Any]:
         by_op: dict[str, dict[str, Any]] = {
             "path_attention": {"window": layout.window},
+            "attention": {"window": layout.window},
             "delta_rule": {"normalize_qk": layout.normalize_qk, "output_final_state": layout.states},
             "short_convolution": {"unit_length": self.extra},
         }

@@ -42,7 +42,7 @@ def test_drafts_with_grouped_heads_and_a_window_that_has_gone_round(name, device
     driver.feed(1)
 
 
-@pytest.mark.parametrize("name", ["path_fox", "gated_deltanet"])
+@pytest.mark.parametrize("name", ["path_fox", "gated_deltanet", "fox", "tape"])
 def test_chunked_prefill(name, device):
     driver = Driver(kernel_layer(name, device, window=None, num_heads=1, num_v_heads=1), max_rollback=2)
     skip_ahead(driver, 70)
@@ -51,13 +51,15 @@ def test_chunked_prefill(name, device):
     driver.feed(1)
 
 
-@pytest.mark.parametrize(("op", "sizes"), [("path_attention", (33, 17)), ("delta_rule", (17, 33))])
+@pytest.mark.parametrize(
+    ("op", "sizes"), [("path_attention", (33, 17)), ("delta_rule", (17, 33)), ("attention", (33, 170))]
+)
 def test_16_bit_steps_at_odd_sizes_and_extreme_values(op, sizes, device):
     options = {"key_size": sizes[0], "value_size": sizes[1], "dtype": HALF, "device": device}
     x = accuracy.make_inputs(op, "reflect", length=130, gated=True, rates=(0.01, 0.01), **options)
     x["g"][:, 5], x["g"][:, 9] = -float("inf"), -1e4
     large = 2.0**40 if torch.bfloat16 == HALF else 2.0**10
-    if op == "path_attention":
+    if op != "delta_rule":
         x["q"], x["k"] = x["q"] / large, x["k"] * large
     x["v"] = x["v"] * large / 16
     cached = CachedOp(op, 1)
@@ -87,7 +89,7 @@ def test_keys_folded_64_times_stay_within_budget(family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", accuracy.OPS)
+@pytest.mark.parametrize("op", ["path_attention", "delta_rule"])
 @pytest.mark.parametrize("family", ["reflect", "vocab"])
 def test_4096_steps_err_at_most_twice_as_much_as_a_prefill(op, family):
     errors = drift(op, family, 4096, 128, torch.device("cuda"))

@@ -11,7 +11,7 @@ from tests.kernels.offline import ROOM, compile_in_a_process
 )
 def test_the_widest_heads_fit(capability, dtype):
     kernels = compile_in_a_process("tests.cache.offline", capability, dtype, 128)
-    assert len({kernel["kernel"] for kernel in kernels}) == 8
+    assert len({kernel["kernel"] for kernel in kernels}) == 11
     assert max(kernel["shared"] for kernel in kernels) <= ROOM[capability] * 1024
     # Folds are rare; every other kernel runs in full at each step.
     assert not [kernel for kernel in kernels if kernel["spilled"] and kernel["kernel"] != "carry"]

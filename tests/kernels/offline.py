@@ -56,6 +56,8 @@ def exercise(op, dtype, key_size, value_size, full=True):
     leaves = [tensor.requires_grad_() for tensor in x.values()]
     if op == "path_attention":
         out = fused.path_attention(*leaves[:5], x.get("g"), 1.0, None, None, full)
+    elif op == "attention":
+        out = fused.attention(*leaves[:3], x.get("g"), 1.0, None, None, full)
     else:
         out, _ = fused.delta_rule(*leaves[:4], x.get("g"), 1.0, None, full, None)
     out.sum().backward()

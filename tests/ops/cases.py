@@ -13,7 +13,8 @@ import torch
 
 from seqmix import accuracy
 
-PATH, DELTA = accuracy.OPS
+PATH, DELTA, ATTENTION = accuracy.OPS
+SOFTMAX, REFLECTING = (PATH, ATTENTION), (PATH, DELTA)
 BACKENDS = ("reference", "torch", "triton")
 BOTH = (False, True)
 
@@ -88,11 +89,20 @@ class Case:
         assert not missed, f"(error, budget): {missed}"
 
 
-def cases(op=accuracy.OPS, backend=BACKENDS, dtype=torch.float32, sizes=None, gated=True, bounded=False):
-    """Parameters for every combination. Each argument is one value or several; ``sizes`` is a list."""
-    choices = [x if isinstance(x, tuple) else (x,) for x in (op, backend, dtype, gated, bounded)]
+def cases(op=None, backend=BACKENDS, dtype=torch.float32, sizes=None, gated=True, bounded=False):
+    """Parameters for every combination. Each argument is one value or several; ``sizes`` is a list.
+
+    By default that is every op. But plain attention shares PaTH's reference and most of its kernels, so the
+    first is left out, and the slow interpreter runs the second only for a test that names the op.
+    """
+    left_out = ["reference"] + ["triton"] * (op is None and DEVICE.type == "cpu")
+    choices = [
+        x if isinstance(x, tuple) else (x,) for x in (op or accuracy.OPS, backend, dtype, gated, bounded)
+    ]
     params = []
     for op, backend, dtype, gated, bounded in product(*choices):
+        if op == ATTENTION and backend in left_out:
+            continue
         for pair in sizes or [(64, 64) if dtype.itemsize == 2 else (32, 64)]:
             case = Case(op, backend, dtype, pair, gated, bounded)
             marks = [pytest.mark.xdist_group(str(case))] if backend == "triton" else []

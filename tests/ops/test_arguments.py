@@ -10,7 +10,7 @@ from seqmix import ops
 from seqmix.accuracy import OPS, call, make_inputs
 from seqmix.ops import backends
 from seqmix.ops.backends import resolve_backend
-from tests.ops.cases import DELTA, PATH, assert_identical
+from tests.ops.cases import ATTENTION, DELTA, PATH, assert_identical
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 
@@ -76,6 +76,7 @@ BAD_FOR_DELTA = [
 @pytest.mark.parametrize(
     ("op", "change", "error", "message"),
     [(PATH, *row) for row in BAD_FOR_BOTH + BAD_FOR_PATH]
+    + [(ATTENTION, *row) for row in BAD_FOR_BOTH + BAD_FOR_PATH if not row[0].keys() & {"w", "beta"}]
     + [(DELTA, *row) for row in BAD_FOR_BOTH + BAD_FOR_DELTA],
 )
 def test_bad_arguments(op, change, error, message):
@@ -123,7 +124,7 @@ def card(monkeypatch):
     return properties
 
 
-@pytest.mark.parametrize(("op", "head_size"), [(PATH, 128), (DELTA, 256)])
+@pytest.mark.parametrize(("op", "head_size"), [(PATH, 128), (DELTA, 256), (ATTENTION, 256)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_auto_on_a_gpu_takes_the_kernels(card, op, head_size, dtype):
     assert resolve_backend("auto", op, CUDA, dtype, head_size) == "triton"

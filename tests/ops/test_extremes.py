@@ -5,7 +5,18 @@ import math
 import pytest
 import torch
 
-from tests.ops.cases import BACKENDS, BOTH, DELTA, DEVICE, PATH, cases, each_case, packing
+from tests.ops.cases import (
+    BACKENDS,
+    BOTH,
+    DELTA,
+    DEVICE,
+    PATH,
+    REFLECTING,
+    SOFTMAX,
+    cases,
+    each_case,
+    packing,
+)
 
 
 def directions(case):
@@ -36,7 +47,7 @@ def test_each_head_gets_its_own_gate_gradient(case):
     case.check(inputs)
 
 
-@each_case(gated=False)
+@each_case(op=REFLECTING, gated=False)
 @pytest.mark.parametrize("beta", [0.9, 1, 1.9])
 def test_identical_directions(case, beta):
     inputs = case.inputs(64, "repeat")
@@ -44,14 +55,14 @@ def test_identical_directions(case, beta):
     case.check(inputs, "repeat")
 
 
-@each_case()
+@each_case(op=REFLECTING)
 def test_zero_directions(case):
     inputs = case.inputs(70)
     inputs[directions(case)][:, ::3] = 0
     case.check(inputs)
 
 
-@each_case()
+@each_case(op=REFLECTING)
 def test_directions_need_not_have_unit_length(case):
     inputs = case.inputs(70)
     lengths = torch.logspace(-0.5, 0.5, 70, device=DEVICE)[:, None]
@@ -86,7 +97,7 @@ def test_error_does_not_depend_on_magnitude(case, values, gradients):
     case.check(inputs, "random", {"out": dout}, halve_beta=True)
 
 
-@pytest.mark.parametrize("case", [param for param in WIDE_RANGE if param.values[0].op == PATH])
+@pytest.mark.parametrize("case", [param for param in WIDE_RANGE if param.values[0].op in SOFTMAX])
 @pytest.mark.parametrize("factor", [2.0**-20, 2.0**20])
 def test_queries_and_keys_keep_their_range(case, factor):
     inputs = case.inputs(100, "random")
@@ -95,14 +106,14 @@ def test_queries_and_keys_keep_their_range(case, factor):
     case.check(inputs, "random")
 
 
-@each_case(op=PATH, bounded=BOTH)
+@each_case(op=SOFTMAX, bounded=BOTH)
 def test_pruning_changes_nothing_that_matters(case):
     inputs = case.inputs(200)
     inputs["g"].fill_(-0.6)
     case.check(inputs, prune=True, **packing(case, 0, 10, 200))
 
 
-@each_case(op=PATH)
+@each_case(op=SOFTMAX)
 def test_pruning_keeps_a_loud_key_that_outweighs_its_decay(case):
     """The first key's logit is 50, and its summed gate reaches -50 only at the last token."""
     inputs = case.inputs(200)

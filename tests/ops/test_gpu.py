@@ -7,8 +7,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-from seqmix.accuracy import FAMILIES, call, differentiate, exact_results
+from seqmix.accuracy import FAMILIES, OPS, call, differentiate, exact_results
 from tests.ops.cases import (
+    ATTENTION,
     BOTH,
     DELTA,
     HALF,
@@ -32,6 +33,11 @@ SYNC_FREE = cases(backend=("torch", "triton"), dtype=HALF, bounded=True)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_path_budgets(case, family):
     case.check(case.inputs(2048, family, heads=2, rates=(1e-4, 1.0)), family)
+
+
+@each_case(op=ATTENTION, **TABLE | {"sizes": [(64, 64), (128, 128), (128, 256), (256, 256)]})
+def test_attention_budgets(case):
+    case.check(case.inputs(2048, heads=2, groups=2, rates=(1e-4, 1.0)))
 
 
 @each_case(op=DELTA, **TABLE)
@@ -118,7 +124,7 @@ def test_2048_documents_of_32_heads(case):
 
 
 @pytest.mark.xdist_group("most-of-the-memory")
-@pytest.mark.parametrize("op", [PATH, DELTA], ids=lambda op: f"{op}-triton")
+@pytest.mark.parametrize("op", OPS, ids=lambda op: f"{op}-triton")
 def test_the_end_of_a_tensor_past_2_to_the_31_elements(op):
     """Grouping keeps the keys small: only the tensors with 32 heads are that large."""
     if torch.cuda.get_device_properties().total_memory < 70 * 2**30:
@@ -126,7 +132,7 @@ def test_the_end_of_a_tensor_past_2_to_the_31_elements(op):
     case = Case(op, "triton", torch.bfloat16, (128, 128), gated=True, bounded=False)
     filler, last = case.inputs(256, "random", groups=32), case.inputs(256, "random", groups=32, seed=1)
     inputs = {name: torch.cat([x.expand(2050, *x.shape[1:]), last[name]]) for name, x in filler.items()}
-    dout = inputs["q" if op == PATH else "v"]
+    dout = inputs["v" if op == DELTA else "q"]
     assert dout[:-1].numel() > 2**31
 
     options = {"output_final_state": False} if op == DELTA else {}

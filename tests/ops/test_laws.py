@@ -15,6 +15,7 @@ from tests.ops.cases import (
     DEVICE,
     HALF,
     PATH,
+    SOFTMAX,
     assert_identical,
     assert_zero,
     boundaries,
@@ -76,17 +77,17 @@ def test_packed_equals_separate(case):
 
 @each_case()
 def test_grouped_heads_equal_repeated_heads(case):
-    shared = ("k", "v", "w", "beta") if case.op == PATH else ("q", "k")
+    shared = ("k", "v", "w", "beta") if case.op in SOFTMAX else ("q", "k")
     inputs = case.inputs(20, heads=2, groups=2)
-    repeated = inputs | {name: inputs[name].repeat_interleave(2, dim=2) for name in shared}
+    repeated = inputs | {name: inputs[name].repeat_interleave(2, dim=2) for name in inputs.keys() & shared}
     case.assert_close(case.forward(inputs), case.forward(repeated))
 
 
-@each_case(op=PATH, gated=BOTH)
-def test_beta_zero_gives_plain_attention(case):
+@each_case(op=SOFTMAX, gated=BOTH)
+def test_without_reflections_it_is_plain_attention(case):
     """With a gate that is FoX, whose bias comes after the scale."""
     inputs = case.inputs(150)
-    still = {"w": inputs.pop("w"), "beta": torch.zeros_like(inputs.pop("beta"))}
+    still = {"w": inputs.pop("w"), "beta": torch.zeros_like(inputs.pop("beta"))} if case.op == PATH else {}
 
     def attention(inputs):
         q, k, v = (inputs[name].transpose(1, 2).double() for name in "qkv")

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seqmix.accuracy import OPS
 from seqmix.ops.bounds import chunk_layout, first_visible
 from tests.ops.cases import BOTH, DELTA, DEVICE, assert_zero, boundaries, each_case, tokens
 
@@ -39,7 +40,7 @@ def test_empty_documents_pass_their_state_through(case, cuts):
     assert torch.equal(results["dinitial_state"][::2], upstream["state"][::2])
 
 
-@each_case(bounded=True, gated=BOTH)
+@each_case(op=OPS, bounded=True, gated=BOTH)
 @pytest.mark.parametrize("cuts", [(0, 50, 100), (0, 0, 0)], ids=str)
 def test_padding_is_zero_and_may_hold_nan(case, cuts):
     options = {"cu_seqlens": boundaries(*cuts)} | ({"normalize_qk": True} if case.op == DELTA else {})

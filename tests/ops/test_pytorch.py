@@ -7,13 +7,12 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from seqmix.accuracy import call, differentiate, make_inputs
+from seqmix.accuracy import OPS, call, differentiate, make_inputs
 from tests.ops.cases import (
     BOTH,
     DELTA,
     DEVICE,
     HALF,
-    PATH,
     assert_identical,
     cases,
     each_case,
@@ -107,7 +106,7 @@ def test_modes_change_nothing(case, mode):
 def test_compiles_to_one_graph(case):
     torch.compiler.reset()
     inputs, options = case.inputs(50, states=2 if case.bounded else 1), packing(case, 0, 7, 45)
-    if case.bounded and case.op == PATH:
+    if case.bounded and case.op != DELTA:
         options["window"] = 20
     compiled = torch.compile(
         lambda leaves: case.forward(leaves, **options), fullgraph=True, backend="aot_eager"
@@ -129,20 +128,22 @@ def test_one_dynamic_graph_serves_every_length(case):
     assert len(graphs) <= 2
 
 
-@pytest.mark.parametrize("case", cases(backend="triton", gated=False) + cases(backend="triton", bounded=True))
+@pytest.mark.parametrize("case", cases(backend="triton", gated=False) + cases(OPS, "triton", bounded=True))
 def test_custom_ops_pass_opcheck(case):
     inputs = {name: x.requires_grad_() for name, x in case.inputs(20, states=2 * case.bounded).items()}
     q, k, v, beta, g = (inputs.get(name) for name in ("q", "k", "v", "beta", "g"))
     cu_seqlens = packing(case, 0, 7, 18).get("cu_seqlens")
-    if case.op == PATH:
-        arguments = (q, k, v, inputs["w"], beta, g, 0.2, 9 if case.bounded else None, cu_seqlens, False)
+    if case.op != DELTA:
+        op = torch.ops.seqmix.path_attention
+        arguments = (q, k, v, inputs.get("w"), beta, g, 0.2, 9 if case.bounded else None, cu_seqlens, False)
     else:
+        op = torch.ops.seqmix.delta_rule
         arguments = (q, k, v, beta, g, 0.2, inputs.get("initial_state"), False, cu_seqlens)
-    report = torch.library.opcheck(getattr(torch.ops.seqmix, case.op), arguments)
+    report = torch.library.opcheck(op, arguments)
     assert set(report.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("op", [PATH, DELTA])
+@pytest.mark.parametrize("op", OPS)
 def test_meta_tensors_give_shapes(op):
     inputs = make_inputs(op, length=70, groups=2, key_size=8, value_size=5, gated=True)
     out = call(op, {name: x.to("meta") for name, x in inputs.items()})["out"]

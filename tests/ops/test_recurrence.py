@@ -9,8 +9,20 @@ import torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from seqmix.accuracy import FAMILIES, relative_error
-from tests.ops.cases import BOTH, DELTA, HALF, PATH, boundaries, cases, each_case, packing
+from seqmix.accuracy import FAMILIES, OPS, relative_error
+from tests.ops.cases import (
+    ATTENTION,
+    BOTH,
+    DELTA,
+    HALF,
+    PATH,
+    REFLECTING,
+    SOFTMAX,
+    boundaries,
+    cases,
+    each_case,
+    packing,
+)
 
 pytestmark = pytest.mark.usefixtures("nan_buffers")
 
@@ -32,7 +44,7 @@ def calls(draw, case):
         "seed": draw(st.integers(0, 2**16)),
     }
     options = {"scale": draw(st.sampled_from([None, 0.05]))}
-    kinds = ["packed", "window", "both"] if case.op == PATH else ["packed"]
+    kinds = ["packed", "window", "both"] if case.op in SOFTMAX else ["packed"]
     kind = draw(st.sampled_from(kinds)) if case.bounded else "dense"
     sequences = shape["batch"]
     if kind in ("packed", "both"):
@@ -67,6 +79,7 @@ def check_drawn_calls(case, sizes):
     "case",
     cases(gated=BOTH, bounded=BOTH, backend=("torch", "triton"))
     + cases(gated=BOTH, bounded=BOTH, backend="triton", dtype=HALF)
+    + cases(op=ATTENTION, bounded=True, backend="triton", dtype=torch.float16, sizes=[(32, 64)])
     + cases(bounded=True, backend=("reference", "torch"), dtype=torch.bfloat16),
 )
 def test_drawn_calls(case):
@@ -84,7 +97,7 @@ def test_lengths(case, length):
     case.check(case.inputs(length, rates=(1e-3, 1e-3), states=1))
 
 
-@each_case(backend=("torch", "triton"), gated=False)
+@each_case(op=REFLECTING, backend=("torch", "triton"), gated=False)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families_at_long_range(case, family):
     case.check(case.inputs(270, family), family)
@@ -94,10 +107,12 @@ def test_families_at_long_range(case, family):
     "case",
     cases(sizes=[(32, 64), (64, 32), (8, 8), (33, 17)])
     + cases(sizes=[(96, 192)], op=DELTA)
+    + cases(sizes=[(96, 192)], op=ATTENTION, backend="torch")
     + cases(sizes=[(96, 192)], op=PATH, backend=("reference", "torch"))
     + cases(sizes=[(96, 128)], op=PATH, backend="triton")
     + cases(sizes=[(33, 17), (128, 128)], dtype=HALF, bounded=True, backend="triton")
-    + cases(sizes=[(256, 256)], dtype=HALF, op=DELTA, backend="triton")
+    + cases(sizes=[(256, 256)], dtype=HALF, op=(DELTA, ATTENTION), backend="triton")
+    + cases(sizes=[(128, 256)], dtype=HALF, op=ATTENTION, backend="triton", gated=False)
     + cases(sizes=[(32, 32)], dtype=HALF, backend="triton")
     + cases(dtype=torch.float16),
 )
@@ -111,7 +126,7 @@ def test_a_lone_long_sequence_at_each_pair_of_head_sizes(case):
     case.check(case.inputs(1030, "random", states=1, halve_beta=True), "random", halve_beta=True)
 
 
-@each_case(bounded=BOTH)
+@each_case(op=OPS, bounded=BOTH)
 def test_batches_and_grouped_heads(case):
     inputs = case.inputs(70, batch=1 if case.bounded else 2, heads=2, groups=2, states=2)
     case.check(inputs, **packing(case, 0, 3, 70))

@@ -50,6 +50,7 @@ class PathSettings(NamedTuple):
     reflections: Setting
     chunks: Setting
     chunks_backward: Setting
+    plain: Setting  # for both passes over the chunks of plain attention
     join: Setting
     join_backward: Setting
     carry: Setting
@@ -107,6 +108,14 @@ def formats_for(card: Card, dtype: torch.dtype, key_size: int, value_size: int) 
     return Formats(chunk, *sizes, torch.float16, unbounded, "tf32")
 
 
+def attention_formats(card: Card, dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
+    """Beyond 128 channels, the attention loops fit the shared memory only with shorter chunks."""
+    formats = formats_for(card, dtype, key_size, value_size)
+    if max(key_size, value_size) <= 128:
+        return formats
+    return formats._replace(chunk=16 if dtype == torch.float32 else 64 if card.capability == 90 else 32)
+
+
 def delta_formats(card: Card, dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
     """float16 needs more shared memory than Hopper's widest scan leaves, so it takes that of wider keys."""
     formats = formats_for(card, dtype, key_size, value_size)
@@ -120,11 +129,18 @@ def path_settings(card: Card, formats: Formats) -> PathSettings:
     size = formats.key_size
     wide = max(size, formats.value_size) > 64
     if formats.bounded == torch.float32:
-        return PathSettings(*[Setting(8 if wide else 4, 1, 32, 32, _ALL)] * 9)
+        return PathSettings(*[Setting(8 if wide else 4, 1, 32, 32, _ALL)] * 10)
+    if max(size, formats.value_size) > 128:
+        # Only plain attention has such heads. Its sums need the registers of 8 warps.
+        leaf, attend = (
+            Setting(8, registers=_ALL),
+            Setting(8, 2 if card.capability == 90 else 1, registers=_ALL),
+        )
+        return PathSettings(*[leaf] * 7, *[attend] * 3)
     if card.capability != 90:
         leaf, join = Setting(8 if wide else 4, registers=_ALL), Setting(4, 2, 64, 32)
         return PathSettings(
-            Setting(4), leaf, leaf, join, join, Setting(4), *[Setting(4, 2, registers=_ALL)] * 3
+            Setting(4), leaf, leaf, leaf, join, join, Setting(4), *[Setting(4, 2, registers=_ALL)] * 3
         )
     # Small programs, several to a multiprocessor, beat tiles of 128 queries: while one waits or takes
     # exponentials, another multiplies. The register caps admit one more each at 64 channels.
@@ -132,6 +148,7 @@ def path_settings(card: Card, formats: Formats) -> PathSettings:
         reflections=Setting(4),
         chunks=Setting(4, registers=None if wide else 168),
         chunks_backward=Setting(4),
+        plain=Setting(4),
         join=Setting(size // 16, 1, size),
         join_backward=Setting(size // 16, 2, size, 64),
         carry=Setting(4),

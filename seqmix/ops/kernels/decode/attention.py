@@ -4,6 +4,9 @@
 
 Each share of the keys gives an average and a log-sum-exp, and ``combine`` merges them with the tail's. The
 rows of a tile are all the tokens and query heads of one key head, so that each key is read once.
+
+PaTH's boundary ends a tile. Plain attention's is the row's length, and is ``RAGGED``: the slots after it may
+hold anything.
 """
 
 from typing import NamedTuple
@@ -51,6 +54,7 @@ def attend(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
+    RAGGED: tl.constexpr,
 ) -> None:
     """One tile of one key head's queries, against one share of its keys."""
     tiles = tl.cdiv(tokens * group, TILE)
@@ -65,7 +69,7 @@ def attend(
     queries = (queries * shrink[:, None]).to(memory.keys.dtype.element_ty)
 
     oldest = length_of(progress.before, head // heads) - window + 1
-    boundary = boundary_of(progress.before, head // heads)
+    boundary = oldest + window - 1 if RAGGED else boundary_of(progress.before, head // heads)
     begin, end = share(oldest + tile * TILE // group, boundary, part, parts, STEP)
     out, total = tl.zeros([TILE, WIDTH], tl.float32), tl.zeros([TILE], tl.float32)
     peak = total + NOTHING
@@ -79,10 +83,12 @@ def attend(
             corner = tl.multiple_of((head * group + member) * slots + position % slots, STEP)
             logits += tl.load(memory.gates + corner[:, None] + offset[None, :])
         logits = tl.where((position + offset)[None, :] >= (oldest + token)[:, None], logits, float("-inf"))
+        if RAGGED:
+            logits = tl.where((position + offset < boundary)[None, :], logits, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         fade, weights = tl.exp(peak - new_peak), tl.exp(logits - new_peak[:, None])
-        values = load_vectors(memory.v, slot, V, WIDTH)
+        values = load_vectors(memory.v, slot, V, WIDTH, position + offset < boundary if RAGGED else None)
         out = tl.dot(weights.to(values.dtype), values, out * fade[:, None], "tf32x3")
         total, peak = total * fade + tl.sum(weights, 1), new_peak
 

@@ -60,10 +60,13 @@ def store_vector(base: Pointer, index: Scalar, SIZE: tl.constexpr, x: Tile) -> N
 
 
 @triton.jit
-def load_vectors(base: Pointer, index: Tile, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> Tile:
+def load_vectors(
+    base: Pointer, index: Tile, SIZE: tl.constexpr, WIDTH: tl.constexpr, live: Tile = None
+) -> Tile:
     """Several rows, in the format in which they are stored."""
     channel = tl.arange(0, WIDTH)[None, :]
-    return tl.load(base + index[:, None] * SIZE + channel, channel < SIZE, 0.0)
+    mask = channel < SIZE if live is None else live[:, None] & (channel < SIZE)
+    return tl.load(base + index[:, None] * SIZE + channel, mask, 0.0)
 
 
 @triton.jit

@@ -17,7 +17,7 @@ from seqmix.ops.kernels.decode.layout import (
     place,
     store_vector,
 )
-from seqmix.ops.kernels.tiles import Pointer, Scalar, program
+from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, program
 
 
 @kernel
@@ -80,6 +80,27 @@ def _fetch_run(
     return run
 
 
+@triton.jit
+def see_key(out: Tile, total: Scalar, peak: Scalar, logit: Scalar, v: Tile) -> tl.tuple:
+    """One step of one query's online softmax."""
+    new_peak = tl.maximum(peak, logit)
+    fade, weight = tl.exp(peak - new_peak), tl.exp(logit - new_peak)
+    return out * fade + weight * v, total * fade + weight, new_peak
+
+
+@triton.jit
+def store_near(
+    near: tl.tuple, at: Scalar, softmax: tl.tuple, query: Tile, gate: Scalar, K: tl.constexpr, V: tl.constexpr
+) -> None:
+    out, total, peak = softmax
+    total = tl.maximum(total, 1.0)  # Padding sees no key at all.
+    store_vector(near.out, at, V, out / total)
+    tl.store(near.lse + at, peak + tl.log(total))
+    store_vector(near.queries, at, K, query)
+    if near.gates is not None:
+        tl.store(near.gates + at, gate)
+
+
 @kernel
 def walk(
     progress: tl.tuple,
@@ -119,13 +140,5 @@ def walk(
             logit = tl.where(live, tl.sum(k * query) + gate, float("-inf"))
             query -= (beta * tl.sum(w * query)) * w
             gate += g
-            new_peak = tl.maximum(peak, logit)
-            fade, weight = tl.exp(peak - new_peak), tl.exp(logit - new_peak)
-            out, total, peak = out * fade + weight * v, total * fade + weight, new_peak
-
-    total = tl.maximum(total, 1.0)  # Padding sees no key at all.
-    store_vector(near.out, at, V, out / total)
-    tl.store(near.lse + at, peak + tl.log(total))
-    store_vector(near.queries, at, K, query)
-    if near.gates is not None:
-        tl.store(near.gates + at, gate)
+            out, total, peak = see_key(out, total, peak, logit, v)
+    store_near(near, at, (out, total, peak), query, gate, K, V)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.path import ranges
-from seqmix.ops.kernels.path.layout import level_row, token_row
+from seqmix.ops.kernels.path.layout import token_row, tree_row
 from seqmix.ops.kernels.tiles import Descriptor, Pointer, Scalar, Tile, block, cells, program, store_rows
 
 
@@ -114,9 +114,9 @@ def attend(
         half = chunk >> level
         left, midpoint = (half - 1) << level, half << level
         if (half % 2 == 1) & (seen_from < midpoint):
-            query_row = level_row(head, chunk, level, padded, levels, CHUNK)
+            query_row = tree_row(tree, head, chunk, level, padded, levels, CHUNK)
             queries = tl.load(cells(tree.queries + query_row * K, K, CHUNK, K))
-            key_row = level_row(key_head, left, level, padded, levels, CHUNK).to(tl.int32)
+            key_row = tree_row(tree, key_head, left, level, padded, levels, CHUNK).to(tl.int32)
             # A query's own gate is the same at every step, so it moves the peak rather than the logits.
             gate_row, entering = (head * levels + level).to(tl.int32), peak
             if context.gates is not None:

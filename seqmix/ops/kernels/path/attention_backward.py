@@ -14,7 +14,7 @@ from torch import Tensor
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.path import ranges
 from seqmix.ops.kernels.path.attention import hide_keys, stream, visible_keys
-from seqmix.ops.kernels.path.layout import level_row, product_index, token_row
+from seqmix.ops.kernels.path.layout import product_index, token_row, tree_row
 from seqmix.ops.kernels.tiles import (
     Descriptor,
     Pointer,
@@ -95,18 +95,18 @@ def attend_dq(
         half = chunk >> level
         left, midpoint = (half - 1) << level, half << level
         if half % 2 == 1:
-            query_row = level_row(head, chunk, level, padded, levels, CHUNK)
+            query_row = tree_row(tree, head, chunk, level, padded, levels, CHUNK)
             # Above the nearest level whose keys are all hidden, nothing has a gradient.
             if seen_from < midpoint:
                 queries = tl.load(cells(tree.queries + query_row * K, K, CHUNK, K))
-                if seen_from < left:
+                if tree.products is not None and seen_from < left:
                     sibling = tl.load(
                         block(tree.products, product_index(key_head, half - 1, level, chunks), K, K)
                     )
                     total = product(total, sibling, None, PRECISION)
                 if K + V > 128:
                     queries = in_registers(queries)
-                key_row = level_row(key_head, left, level, padded, levels, CHUNK).to(tl.int32)
+                key_row = tree_row(tree, key_head, left, level, padded, levels, CHUNK).to(tl.int32)
                 gate_row, shift = (head * levels + level).to(tl.int32), -log_total
                 if context.gates is not None:
                     shift += tl.load(context.gates + (head * levels + level) * padded + token)
@@ -127,7 +127,10 @@ def attend_dq(
                         if rows.flow is not None:
                             flow += tl.sum(d_logits, 1)
                         total = tl.dot(d_logits.to(keys.dtype), keys, total, PRECISION)
-            tl.store(cells(d_queries + query_row * K, K, CHUNK, K), total)
+            if tree.products is not None:
+                tl.store(cells(d_queries + query_row * K, K, CHUNK, K), total)
+    if tree.products is None:
+        tl.store(block(d_queries, head * chunks + chunk, CHUNK, K), total)
     if rows.flow is not None:
         tl.store(rows.flow + (head * (levels + 1) + levels) * padded + token, flow / boost)
 
@@ -189,10 +192,10 @@ def attend_dkv(
         half = chunk >> level
         midpoint, right_end = (half + 1) << level, (half + 2) << level
         if (half % 2 == 0) & (midpoint < chunks):
-            key_row = level_row(head, chunk, level, padded, levels, CHUNK)
+            key_row = tree_row(tree, head, chunk, level, padded, levels, CHUNK)
             if midpoint < seen_until:
                 keys = tl.load(cells(tree.keys + key_row * K, K, CHUNK, K))
-                if right_end < seen_until:
+                if tree.products is not None and right_end < seen_until:
                     sibling = tl.load(
                         block(tree.products, product_index(head, half + 1, level, chunks), K, K)
                     )
@@ -205,7 +208,9 @@ def attend_dkv(
                         stops = context.bounds + query_head * padded + chunk * CHUNK
                         end = tl.minimum(end, tl.cdiv(tl.load(stops + CHUNK - 1), CHUNK))
                         edge = tl.maximum(tl.minimum(end, tl.load(stops) // CHUNK), midpoint)
-                    query_row = level_row(query_head, midpoint, level, padded, levels, CHUNK).to(tl.int32)
+                    query_row = tree_row(tree, query_head, midpoint, level, padded, levels, CHUNK).to(
+                        tl.int32
+                    )
                     shift_row = query_head.to(tl.int32)
                     if context.gates is not None:
                         shift_row = shift_row * levels + level
@@ -236,5 +241,8 @@ def attend_dkv(
                         tl.store(
                             rows.flow + (query_head * (levels + 1) + level) * padded + token, flow / boost
                         )
-            tl.store(cells(d_keys + key_row * K, K, CHUNK, K), total)
+            if tree.products is not None:
+                tl.store(cells(d_keys + key_row * K, K, CHUNK, K), total)
+    if tree.products is None:
+        tl.store(block(d_keys, head * chunks + chunk, CHUNK, K), total)
     store_rows(dv, row, heads, token < length, V, d_values)

@@ -64,6 +64,31 @@ def prefetch_chunk(
         prefetch_rows(inputs.q, row * group + member, heads * group, inside, K)
 
 
+@triton.jit
+def weigh_diagonal(
+    diagonal: tl.tuple,
+    logits: Tile,
+    decay: Pointer,
+    first: Pointer,
+    query_head: Scalar,
+    chunk: Scalar,
+    padded: Scalar,
+) -> None:
+    """Gate and mask the logits within a chunk, and store their softmax."""
+    CHUNK: tl.constexpr = logits.shape[0]
+    chunks, token = padded // CHUNK, chunk * CHUNK + tl.arange(0, CHUNK)
+    if decay is not None:
+        total = tl.load(decay + query_head * padded + token)
+        logits += (total[:, None] - total[None, :]).to(tl.float32)
+    visible = (lag(CHUNK) >= 0) & (token[None, :] >= tl.load(first + token)[:, None])
+    logits = tl.where(visible, logits, float("-inf"))
+    peak = tl.maximum(tl.max(logits, 1), NO_PEAK)
+    weights = tl.exp2(logits - peak[:, None]).to(diagonal.weights.dtype.element_ty)
+    tl.store(block(diagonal.weights, query_head * chunks + chunk, CHUNK, CHUNK), weights)
+    tl.store(diagonal.peaks + query_head * padded + token, peak)
+    tl.store(diagonal.totals + query_head * padded + token, tl.sum(weights.to(tl.float32), 1))
+
+
 @kernel
 def chunk_forward(
     inputs: tl.tuple,
@@ -109,16 +134,7 @@ def chunk_forward(
         queries = load_scaled(inputs.q, row * group + member, heads * group, real, query_scale, K, DTYPE)
         a = narrow(tl.where(lag(CHUNK) >= 0, tl.dot(queries, tl.trans(w), None, PRECISION), 0.0), DTYPE)
         logits = factor * tl.dot(a, minus_c, tl.dot(queries, tl.trans(keys), None, PRECISION), PRECISION)
-        if decay is not None:
-            total = tl.load(decay + query_head * padded + token)
-            logits += (total[:, None] - total[None, :]).to(tl.float32)
-        visible = (lag(CHUNK) >= 0) & (token[None, :] >= tl.load(inputs.first + token)[:, None])
-        logits = tl.where(visible, logits, float("-inf"))
-        peak = tl.maximum(tl.max(logits, 1), NO_PEAK)
-        weights = tl.exp2(logits - peak[:, None]).to(diagonal.weights.dtype.element_ty)
-        tl.store(block(diagonal.weights, query_head * chunks + chunk, CHUNK, CHUNK), weights)
-        tl.store(diagonal.peaks + query_head * padded + token, peak)
-        tl.store(diagonal.totals + query_head * padded + token, tl.sum(weights.to(tl.float32), 1))
+        weigh_diagonal(diagonal, logits, decay, inputs.first, query_head, chunk, padded)
         query_row, needed = leaf_row(query_head, chunk, padded, levels, QUERIES, CHUNK)
         store_rows(
             tree.queries, query_row, 1, needed, K, tl.dot(a, minus_u, queries.to(tl.float32), PRECISION)

@@ -22,7 +22,6 @@ from seqmix.ops.kernels.path import ranges
 from seqmix.ops.kernels.path.chunks import load_scaled, prefetch_chunk
 from seqmix.ops.kernels.path.layout import KEYS, QUERIES, leaf_row, real_tokens, token_row
 from seqmix.ops.kernels.tiles import (
-    LOG2_E,
     Pointer,
     Scalar,
     Tile,
@@ -99,11 +98,7 @@ def chunk_backward(
     prefetch_block(d_tree.products, index, K, K)
     real = real_tokens(inputs.first, chunk * CHUNK, length, CHUNK)
     query_scale, key_scale = ranges.tree_scales(inputs.longest, head, scale)
-    restore = (
-        ranges.logit_factor(inputs.longest, head, scale)
-        / LOG2_E
-        / ranges.gradient_boost(inputs.longest, head)
-    )
+    restore = ranges.gradient_unit(inputs.longest, head, scale)
 
     # F_U, F_C, dA, dB, dW and dbeta are held negated.
     w = tl.load(block(reflections.w, index, CHUNK, K))

@@ -5,6 +5,8 @@ in a right half its queries take part, in a left half its keys. So a level holds
 and half of the keys, node after node, and a query and a key of one node meet at the node's midpoint.
 
 The row is padded with zeros to an even number of chunks; ``padded`` is that length.
+
+Plain attention carries nothing, so its tree has no products, and all its levels share one copy of the row.
 """
 
 from typing import Any, NamedTuple
@@ -93,7 +95,7 @@ class Tree(NamedTuple):
 
     queries: Tensor  # [B * HQ, tree_rows, K] carried back to the midpoint
     keys: Tensor  # [B * H, tree_rows, K] carried forward to it
-    products: Tensor  # [B * H, 2 * chunks, K, K] of the reflections in each half that is crossed
+    products: Tensor | None  # [B * H, 2 * chunks, K, K] of the reflections in each half that is crossed
 
 
 class Diagonal(NamedTuple):
@@ -110,7 +112,7 @@ def padded_length(length: int) -> int:
 
 def plan_for(q: Tensor, k: Tensor, v: Tensor) -> Plan:
     card = settings.card_of(q.device)
-    formats = settings.formats_for(card, q.dtype, k.shape[-1], v.shape[-1])
+    formats = settings.attention_formats(card, q.dtype, k.shape[-1], v.shape[-1])
     batch, length, heads, _ = k.shape
     padded = padded_length(length)
     sizes = Sizes(length, padded, (padded // formats.chunk - 1).bit_length(), heads, q.shape[2] // heads)
@@ -126,6 +128,23 @@ def level_row(
     head_rows = top * (padded // 2) + ((3 << top) >> 1) * CHUNK
     slot = ((1 << level) >> 1) + (chunk >> (level + 1) << level) + (chunk & ((1 << level) - 1))
     return head * head_rows + (level * (padded // 2) + slot * CHUNK)
+
+
+@triton.jit
+def tree_row(
+    tree: tl.tuple,
+    head: Scalar,
+    chunk: Scalar,
+    level: Scalar,
+    padded: Scalar,
+    levels: Scalar,
+    CHUNK: tl.constexpr,
+) -> Scalar:
+    """``level_row`` for a kernel that also serves plain attention."""
+    if tree.products is None:
+        return head * padded + chunk * CHUNK
+    else:
+        return level_row(head, chunk, level, padded, levels, CHUNK)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The forward and backward passes of PaTH attention, as sequences of launches.
+"""The forward and backward passes of PaTH and of plain attention, as sequences of launches.
 
 The backward builds the tree again rather than keep it: it is several times the size of the inputs.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 from seqmix.ops.bounds import first_visible
 from seqmix.ops.kernels import settings
 from seqmix.ops.kernels.launch import by_row, describe, trim, widen
-from seqmix.ops.kernels.path import ranges
+from seqmix.ops.kernels.path import plain, ranges
 from seqmix.ops.kernels.path.attention import Context, attend
 from seqmix.ops.kernels.path.attention_backward import Rows, attend_dkv, attend_dq
 from seqmix.ops.kernels.path.chunks import chunk_forward
@@ -23,11 +23,13 @@ from seqmix.ops.kernels.path.tree import grow, leaf_gradients
 from seqmix.ops.kernels.settings import Setting
 
 
-def new_saved(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+def new_saved(
+    q: Tensor, k: Tensor, v: Tensor, reflects: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Room for what the forward leaves to the backward: log totals, vector lengths, and ``Reflections``."""
-    formats = settings.formats_for(settings.card_of(q.device), q.dtype, k.shape[-1], v.shape[-1])
+    formats = settings.attention_formats(settings.card_of(q.device), q.dtype, k.shape[-1], v.shape[-1])
     batch, length, heads, _ = k.shape
-    tokens = batch * heads, padded_length(length)
+    tokens = batch * heads if reflects else 0, padded_length(length)
     return (
         q.new_empty(batch * q.shape[2], tokens[1], dtype=torch.float32),
         q.new_zeros(batch * heads, 4, dtype=torch.float32),
@@ -51,9 +53,10 @@ class PathCall:
         window: int | None,
         cu_seqlens: Tensor | None,
         prune: bool,
+        reflects: bool,
     ) -> None:
         self.given, self.plan = (q, k, v), plan_for(q, k, v)
-        self.scale, self.prune, self.cu_seqlens = scale, prune, cu_seqlens
+        self.scale, self.prune, self.cu_seqlens, self.reflects = scale, prune, cu_seqlens, reflects
         self.bounded = window is not None or cu_seqlens is not None
         self.first = first_visible(self.plan.sizes.padded, window, cu_seqlens, q.device)
         self.q, self.k = widen(q, self.plan.formats.key_size), widen(k, self.plan.formats.key_size)
@@ -61,14 +64,15 @@ class PathCall:
         self.g = None if g is None else widen(g.float())
 
     def forward(
-        self, w: Tensor, beta: Tensor
+        self, w: Tensor | None, beta: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The output, followed by ``new_saved``."""
-        plan, sizes, saved = self.plan, self.plan.sizes, new_saved(*self.given)
+        plan, sizes, saved = self.plan, self.plan.sizes, new_saved(*self.given, self.reflects)
         log_totals, longest, reflections = saved[0], saved[1], Reflections(*saved[2:])
-        given = widen(w, plan.formats.key_size), widen(beta.float()), self.first
-        arguments = *given, reflections, sizes.length, sizes.padded, sizes.heads
-        plan.launch(prepare_reflections, plan.key_heads * plan.chunks, plan.settings.reflections, *arguments)
+        if w is not None and beta is not None:
+            given = widen(w, plan.formats.key_size), widen(beta.float()), self.first
+            arguments = *given, reflections, sizes.length, sizes.padded, sizes.heads
+            self._by_chunk(prepare_reflections, plan.settings.reflections, *arguments)
         ranges.measure(self.q, ranges.Q, longest, self.first, sizes)
         ranges.measure(self.k, ranges.K, longest, self.first, sizes)
 
@@ -82,7 +86,7 @@ class PathCall:
         return out[..., : self.given[2].shape[-1]].contiguous(), *saved
 
     def backward(self, d_out: Tensor, out: Tensor, *saved: Tensor) -> list[Tensor]:
-        """The gradients of q, k and v, then in float32 those of w, beta and, if there is one, g."""
+        """The gradients of q, k and v, then in float32 those of any w, beta and g."""
         plan, sizes = self.plan, self.plan.sizes
         log_totals, longest, reflections = saved[0], saved[1].clone(), Reflections(*saved[2:])
         d_out, out = self._as_values(d_out), widen(out, plan.formats.value_size)
@@ -93,16 +97,17 @@ class PathCall:
         d_tree, d_diagonal, dv = self._tree_gradients(d_out, rows, reflections, longest)
 
         dq, dk = torch.empty_like(self.q), torch.empty_like(self.k)
-        dw, dbeta = longest.new_empty(dk.shape), longest.new_empty(dk.shape[:3])
-        plan.launch(
-            chunk_backward,
-            plan.key_heads * plan.chunks,
-            plan.settings.chunks_backward,
-            *(Inputs(self.q, self.k, self.first, longest), reflections, d_tree, d_diagonal),
-            *(dq, dk, dw, dbeta, self.scale, *sizes),
-        )
-        q, k, v = self.given
-        gradients = [trim(dq, q), trim(dk, k), trim(dv, v), dw[..., : k.shape[-1]].contiguous(), dbeta]
+        inputs, (q, k, v) = Inputs(self.q, self.k, self.first, longest), self.given
+        if self.reflects:
+            dw, dbeta = longest.new_empty(dk.shape), longest.new_empty(dk.shape[:3])
+            tensors = inputs, reflections, d_tree, d_diagonal, dq, dk, dw, dbeta
+            self._by_chunk(chunk_backward, plan.settings.chunks_backward, *tensors, self.scale, *sizes)
+            of_reflections = [dw[..., : k.shape[-1]].contiguous(), dbeta]
+        else:
+            arguments = inputs, d_tree, d_diagonal, dq, dk, self.scale, *sizes
+            self._by_chunk(plain.plain_backward, plan.settings.plain, *arguments)
+            of_reflections = []
+        gradients = [trim(dq, q), trim(dk, k), trim(dv, v), *of_reflections]
         if self.g is not None and flow is not None:
             gradients.append(gate_gradient(flow, self.first, self.g, sizes))
         return gradients
@@ -113,10 +118,11 @@ class PathCall:
         totals = gates = None
         if self.g is not None:
             totals, gates = split_gates(self.g, self.first, sizes, plan.formats.chunk)
+        rows = plan.tree_rows if self.reflects else sizes.padded
         tree = Tree(
-            reflections.w.new_empty(plan.query_heads, plan.tree_rows, size),
-            reflections.w.new_empty(plan.key_heads, plan.tree_rows, size),
-            reflections.w.new_empty(plan.key_heads, 2 * plan.chunks, size, size),
+            reflections.w.new_empty(plan.query_heads, rows, size),
+            reflections.w.new_empty(plan.key_heads, rows, size),
+            reflections.w.new_empty(plan.key_heads, 2 * plan.chunks, size, size) if self.reflects else None,
         )
         diagonal = Diagonal(
             self.v.new_empty(plan.query_heads, sizes.padded, plan.formats.chunk),
@@ -124,9 +130,12 @@ class PathCall:
             longest.new_empty(plan.query_heads, sizes.padded),
         )
         inputs = Inputs(self.q, self.k, self.first, longest)
-        arguments = inputs, reflections, totals, tree, diagonal, self.scale, *sizes
-        plan.launch(chunk_forward, plan.key_heads * plan.chunks, plan.settings.chunks, *arguments)
-        grow(tree, plan)
+        arguments = totals, tree, diagonal, self.scale, *sizes
+        if self.reflects:
+            self._by_chunk(chunk_forward, plan.settings.chunks, inputs, reflections, *arguments)
+            grow(tree, plan)
+        else:
+            self._by_chunk(plain.plain_forward, plan.settings.plain, inputs, *arguments)
 
         bounds = None
         if self.prune and totals is not None:
@@ -162,7 +171,9 @@ class PathCall:
             attend_dkv, plan.key_heads, plan.settings.attend_dkv, tree, diagonal, context, rows, *tensors
         )
         del diagonal
-        return leaf_gradients(tree, d_queries, d_keys, plan), d_diagonal, dv
+        if self.reflects:
+            return leaf_gradients(tree, d_queries, d_keys, plan), d_diagonal, dv
+        return Tree(d_queries, d_keys, None), d_diagonal, dv
 
     def _as_values(self, x: Tensor) -> Tensor:
         """Values or their gradient with the padding cleared, since descriptors load them without a mask."""
@@ -184,6 +195,9 @@ class PathCall:
             x if x is None else describe(x, [x.numel() // padded, padded], [padded, 1], [1, chunk])
             for x in numbers
         ]
+
+    def _by_chunk(self, function: Any, setting: Setting, *arguments: Any) -> None:
+        self.plan.launch(function, self.plan.key_heads * self.plan.chunks, setting, *arguments)
 
     def _attend(self, function: Any, heads: int, setting: Setting, *tensors: Any, **constants: Any) -> None:
         plan = self.plan

@@ -51,6 +51,12 @@ def gradient_boost(longest: Pointer, head: Scalar) -> Scalar:
     return 2.0**14 / (unit(longest, head, V) * unit(longest, head, D_OUT))
 
 
+@triton.jit
+def gradient_unit(longest: Pointer, head: Scalar, scale: Scalar) -> Scalar:
+    """From a gradient inside the tree to the true gradient of the tree's vector."""
+    return logit_factor(longest, head, scale) / LOG2_E / gradient_boost(longest, head)
+
+
 @kernel
 def _measure(
     x: Pointer,

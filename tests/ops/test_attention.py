@@ -1,0 +1,50 @@
+"""What is particular to `ops.attention`: when it calls SDPA, and that the result is the same either way."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from seqmix import accuracy
+from tests.ops.cases import ATTENTION, DEVICE, SOFTMAX, Case, boundaries, each_case
+
+DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+
+
+def calls_sdpa(sizes=(64, 64), gated=False, **options):
+    case = Case(ATTENTION, "auto", DTYPE, sizes, gated, bounded=False)
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
+        assert case.check(case.inputs(70, heads=2, groups=2), **options)["out"].is_contiguous()
+    return sdpa.called
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 70}, {"scale": 0.05}], ids=str)
+def test_auto_takes_sdpa_for_dense_ungated_input(options):
+    assert calls_sdpa(**options)
+
+
+@pytest.mark.parametrize("options", [{"window": 69}, {"gated": True}, {"sizes": (32, 64)}], ids=str)
+def test_auto_keeps_the_rest(options):
+    assert not calls_sdpa(**options)
+
+
+def test_auto_keeps_packed_input():
+    assert not calls_sdpa(cu_seqlens=boundaries(0, 5, 70))
+
+
+@pytest.mark.usefixtures("nan_buffers")
+def test_auto_keeps_everything_when_results_must_repeat():
+    assert not calls_sdpa()
+
+
+def test_autocast_does_not_narrow_sdpa():
+    inputs = accuracy.make_inputs(ATTENTION, length=9)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        assert accuracy.call(ATTENTION, inputs)["out"].dtype == torch.float32
+
+
+@each_case(op=SOFTMAX, backend=("auto", "triton"), gated=False, sizes=[(64, 64)])
+@pytest.mark.parametrize("scale", [0, -0.1])
+def test_a_scale_that_is_not_positive(case, scale):
+    case.check(case.inputs(70), scale=scale)
