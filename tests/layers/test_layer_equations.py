@@ -1,5 +1,7 @@
 """Each built-in layer against its equations, written out here token by token with nothing from seqmix."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,9 @@ import torch.nn.functional as F
 import seqmix
 from tests.layers.support import HIDDEN, assert_same, make_layer, noise, outcome, unusual_options
 
-BUILT_IN = ["path", "path_fox", "deltanet", "gated_deltanet"]
+# tape is in test_positions.py, since its equations span a block.
+SOFTMAX, DELTA = ["rope", "nope", "alibi", "fox"], ["deltanet", "gated_deltanet", "delta_product"]
+BUILT_IN = ["path", "path_fox", *SOFTMAX, *DELTA]
 
 
 def convolve(x, weight):
@@ -26,53 +30,84 @@ def rms_norm(x, weight, eps):
     return weight * x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
 
 
-def plain_path(p, x, gated, head_dim=8, window=None, qk_norm=False, scale_gate=False, norm_eps=1e-5, **_):
-    length = len(x)
-    q, k, v = ((x @ p[f"{n}_proj.weight"].T).view(length, -1, head_dim) for n in "qkv")
-    if qk_norm:
-        q, k = (
-            rms_norm(q, p["maybe_q_norm.weight"], norm_eps),
-            rms_norm(k, p["maybe_k_norm.weight"], norm_eps),
-        )
-    w_map = p["w_proj.weight"] if "w_proj.weight" in p else p["w_proj.1.weight"] @ p["w_proj.0.weight"]
-    w = unit(convolve(x @ w_map.T, p["w_conv1d.weight"]).view(k.shape))
-    beta = 2 * torch.sigmoid(x @ p["bt_proj.weight"].T + p["bt_proj.bias"])
-    g = (
-        torch.sigmoid(x @ p["g_proj.weight"].T + p["g_proj.bias"]).log()
-        if gated
-        else torch.zeros_like(q[..., 0])
-    )
-    g = g / head_dim**0.5 if scale_gate else g
+def project(p, x, head_dim, norm_eps):
+    q, k, v = ((x @ p[f"{n}_proj.weight"].T).view(len(x), -1, head_dim) for n in "qkv")
+    for prefix in ("", "maybe_"):
+        if f"{prefix}q_norm.weight" in p:
+            q = rms_norm(q, p[f"{prefix}q_norm.weight"], norm_eps)
+            k = rms_norm(k, p[f"{prefix}k_norm.weight"], norm_eps)
+    return q, k, v
+
+
+def attend(q, k, v, g, window, carry):
+    """`carry(query, j, head)` takes a query from token `j` back to the one before."""
     out = []
-    for i in range(length):
+    for i in range(len(q)):
         for head in range(q.shape[1]):
             shared = head // (q.shape[1] // k.shape[1])
             keys = [j for j in range(i, -1, -1) if window is None or i - j < window]
             query, gate, logits = q[i, head], 0, []
             for j in keys:
-                logits.append(k[j, shared] @ query / head_dim**0.5 + gate)
-                query = query - beta[j, shared] * w[j, shared] * (w[j, shared] @ query)
-                gate = gate + g[j, head]
+                logits.append(k[j, shared] @ query / len(query) ** 0.5 + gate)
+                query, gate = carry(query, j, shared), gate + g[j, head]
             out.append(torch.stack(logits).softmax(0) @ v[keys, shared])
-    return torch.cat(out).view(length, -1) @ p["o_proj.weight"].T
+    return torch.cat(out).view(len(q), -1)
 
 
-def plain_delta(p, x, gated, head_dim=8, head_v_dim=8, allow_neg_eigval=False, norm_eps=1e-5, **_):
-    length = len(x)
+def forget_gate(p, x, name):
+    return torch.sigmoid(x @ p[f"{name}.weight"].T + p[f"{name}.bias"]).log()
+
+
+def plain_path(name, p, x, head_dim=8, window=None, scale_gate=False, norm_eps=1e-5, **_):
+    q, k, v = project(p, x, head_dim, norm_eps)
+    w_map = p["w_proj.weight"] if "w_proj.weight" in p else p["w_proj.1.weight"] @ p["w_proj.0.weight"]
+    w = unit(convolve(x @ w_map.T, p["w_conv1d.weight"]).view(k.shape))
+    beta = 2 * torch.sigmoid(x @ p["bt_proj.weight"].T + p["bt_proj.bias"])
+    g = forget_gate(p, x, "g_proj") if name == "path_fox" else torch.zeros_like(q[..., 0])
+
+    def reflect(query, j, head):
+        return query - beta[j, head] * w[j, head] * (w[j, head] @ query)
+
+    return attend(q, k, v, g / head_dim**0.5 if scale_gate else g, window, reflect) @ p["o_proj.weight"].T
+
+
+def plain_softmax(
+    name, p, x, head_dim=8, window=None, norm_eps=1e-5, rope_base=1e4, rope_fraction=1, **options
+):
+    q, k, v = project(p, x, head_dim, norm_eps)
+    g, turn = torch.zeros_like(q[..., 0]), torch.eye(head_dim, dtype=x.dtype)
+    if name == "fox":
+        g = forget_gate(p, x, "f_proj")
+    if name == "alibi":
+        g = g - torch.tensor({2: [2**-4, 2**-8], 4: [2**-2, 2**-4, 2**-6, 2**-8]}[q.shape[1]])
+    pairs = round(head_dim * rope_fraction) // 2 if name == "rope" else 0
+    for m in range(pairs):
+        cos, sin, n = math.cos(rope_base ** (-m / pairs)), math.sin(rope_base ** (-m / pairs)), m + pairs
+        turn[m, m], turn[m, n], turn[n, m], turn[n, n] = cos, -sin, sin, cos
+    out = attend(q, k, v, g, window, lambda query, j, head: turn @ query)
+    if options.get("output_gate"):
+        out = out * torch.sigmoid(x @ p["g_proj.weight"].T)
+    return out @ p["o_proj.weight"].T
+
+
+def plain_delta(name, p, x, head_dim=8, head_v_dim=8, allow_neg_eigval=False, norm_eps=1e-5, **options):
+    length, gated = len(x), name == "gated_deltanet" or options.get("forget_gate")
+    steps = options.get("num_steps", 2 if name == "delta_product" else 1)
     q, k, v = (convolve(x @ p[f"{n}_proj.weight"].T, p[f"{n}_conv1d.weight"]) for n in "qkv")
-    q, k = unit(q.view(length, -1, head_dim)), unit(k.view(length, -1, head_dim))
-    v = v.view(length, -1, head_v_dim)
-    beta = torch.sigmoid(x @ p["b_proj.weight"].T) * (2 if allow_neg_eigval else 1)
-    g = torch.zeros_like(beta)
+    q, k = unit(q.view(length, -1, head_dim)), unit(k.view(length, -1, steps, head_dim))
+    v = v.view(length, -1, steps, head_v_dim)
+    beta = torch.sigmoid(x @ p["b_proj.weight"].T).view(length, -1, steps) * (2 if allow_neg_eigval else 1)
+    g = torch.zeros_like(beta[..., 0])
     if gated:
         g = -p["A_log"].exp() * (x @ p["a_proj.weight"].T + p["dt_bias"]).exp().log1p()
-    out = torch.zeros_like(v)
+    out = torch.zeros_like(v[:, :, 0])
     for head in range(v.shape[1]):
         shared = head // (v.shape[1] // k.shape[1])
         state = x.new_zeros(head_dim, head_v_dim)
         for t in range(length):
             state = g[t, head].exp() * state
-            state = state + beta[t, head] * torch.outer(k[t, shared], v[t, head] - k[t, shared] @ state)
+            for key, value, strength in zip(k[t, shared], v[t, head], beta[t, head], strict=True):
+                state = state + strength * torch.outer(key, value - key @ state)
             out[t, head] = q[t, shared] @ state / head_dim**0.5
     out = rms_norm(out, p["o_norm.weight"], norm_eps).view(length, -1)
     return (out * F.silu(x @ p["g_proj.weight"].T) if gated else out) @ p["o_proj.weight"].T
@@ -82,21 +117,21 @@ def plain_delta(p, x, gated, head_dim=8, head_v_dim=8, allow_neg_eigval=False, n
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_layer_follows_its_equations(name, unusual):
     options = unusual_options(name) if unusual else {}
+    options.pop("rope_scaling", None)  # test_positions.py compares it with transformers'
     if "window" in options:
         options |= {"window": 4, "num_kv_heads": 2, "num_heads": 4}
     layer = make_layer(name, backend="reference", **options)
-    plain = plain_path if name.startswith("path") else plain_delta
-    gated = name in ("path_fox", "gated_deltanet")
+    plain = plain_softmax if name in SOFTMAX else plain_delta if name in DELTA else plain_path
 
     def by_the_equations(x):
-        return torch.stack([plain(dict(layer.named_parameters()), row, gated, **options) for row in x])
+        return torch.stack([plain(name, dict(layer.named_parameters()), row, **options) for row in x])
 
     x = noise(2, 9, HIDDEN, like=layer)
     assert_same(outcome(layer, x), outcome(layer, x, by_the_equations))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", ["path", "path_fox", "alibi", "fox", *DELTA])
 def test_gates_and_reflections_reach_the_op_in_full_precision(name, dtype, monkeypatch):
     seen = {}
 
@@ -104,11 +139,16 @@ def test_gates_and_reflections_reach_the_op_in_full_precision(name, dtype, monke
         seen.update(w=w, beta=beta, g=g)
         return v
 
+    def attention(q, k, v, *, g, **_):
+        seen.update(g=g)
+        return v
+
     def delta_rule(q, k, v, *, beta, g, **_):
         seen.update(beta=beta, g=g)
         return v, None
 
     monkeypatch.setattr(seqmix.ops, "path_attention", path_attention)
+    monkeypatch.setattr(seqmix.ops, "attention", attention)
     monkeypatch.setattr(seqmix.ops, "delta_rule", delta_rule)
     layer = make_layer(name, dtype=dtype)
     assert layer(noise(1, 5, HIDDEN, like=layer)).dtype == dtype
@@ -127,6 +167,7 @@ def test_gates_and_reflections_reach_the_op_in_full_precision(name, dtype, monke
             "PaTHAttention",
             {"num_kv_heads": 1, "use_qk_norm": True, "use_low_rank_w": False, "use_forget_gate": True},
         ),
+        ("fox", {"output_gate": True}, "ForgettingAttention", {"use_output_gate": True}),
         ("deltanet", {}, "DeltaNet", {}),
         (
             "gated_deltanet",
