@@ -22,10 +22,15 @@ from seqmix import ops
 from seqmix.ops.backends import working_dtype
 from seqmix.ops.convolution import short_convolution
 from seqmix.ops.norm import rms_norm
+from seqmix.ops.rotation import rotate
 
 OPS = ("path_attention", "delta_rule", "attention")
 # What the layers do before and after those. Their plain PyTorch form is also their reference.
-STEPS: dict[str, Callable[..., Tensor]] = {"short_convolution": short_convolution, "rms_norm": rms_norm}
+STEPS: dict[str, Callable[..., Tensor]] = {
+    "short_convolution": short_convolution,
+    "rms_norm": rms_norm,
+    "rotation": rotate,
+}
 
 # Random reflections shrink old keys to nothing within a few hundred tokens, and so hide long-range faults.
 # The other families keep them alive. Each has its own directions and this range of beta.
@@ -117,7 +122,9 @@ def make_step_inputs(
         raise ValueError(f"step must be one of {', '.join(STEPS)}, got {step!r}")
     generator = torch.Generator(device).manual_seed(0)
     weight = shape[-1:] if step == "rms_norm" else (shape[2] * shape[3], 1, width)
-    shapes = {"x": shape, "weight": weight} | ({"gate": shape} if gated else {})
+    shapes = (
+        {"x": shape} | ({} if step == "rotation" else {"weight": weight}) | ({"gate": shape} if gated else {})
+    )
     return {
         name: torch.randn(size, generator=generator, dtype=dtype, device=device)
         for name, size in shapes.items()

@@ -28,7 +28,7 @@ def test_the_torch_backend_passes(capsys):
     assert [(row[0], row[-1]) for row in table_rows(captured.out)] == [
         (op, "ok") for op in cases.OPS for _ in range(2)
     ]
-    assert "8/8" in captured.err
+    assert "12/12" in captured.err
 
 
 def test_a_slightly_wrong_gate_gradient_fails_only_the_gated_case(monkeypatch, capsys):
@@ -111,7 +111,19 @@ def test_the_defaults_reach_every_format_and_the_split():
 @pytest.mark.gpu
 def test_the_kernels_pass(capsys):
     assert (
-        cli.main(["check", "--op", "short_convolution", "rms_norm", "--dtype", "bf16", "--head-size", "128"])
+        cli.main(
+            [
+                "check",
+                "--op",
+                "short_convolution",
+                "rms_norm",
+                "rotation",
+                "--dtype",
+                "bf16",
+                "--head-size",
+                "128",
+            ]
+        )
         == 0
     )
     assert "the triton backend" in capsys.readouterr().out

@@ -54,6 +54,7 @@ LAYOUTS = {
     ),
     "short_convolution": _STEP_LAYOUTS,
     "rms_norm": _STEP_LAYOUTS[:1],
+    "rotation": _STEP_LAYOUTS[:1],
 }
 
 # Few enough that the delta rule would leave most of a card idle, which is when it splits.
@@ -82,11 +83,11 @@ class Case:
     precision: str  # a key of DTYPES
     key_size: int
     value_size: int
-    extra: bool  # the gate; for the convolution, the unit length
+    extra: bool  # the gate; for the convolution, the unit length; for the rotation, half of each head
 
     def labels(self) -> list[str]:
         sizes = str(self.key_size) if self.op in accuracy.STEPS else f"{self.key_size} x {self.value_size}"
-        extra = "unit length" if self.op == "short_convolution" else "gate"
+        extra = {"short_convolution": "unit length", "rotation": "half"}.get(self.op, "gate")
         return [self.op, self.precision, sizes, extra if self.extra else "-"]
 
     def run(self, device: torch.device, backend: str) -> list[Finding]:
@@ -139,6 +140,14 @@ class Case:
         return inputs
 
     def _options(self, layout: Layout, device: torch.device) -> dict[str, Any]:
+        if self.op == "rotation":
+            pairs = max(self.key_size // (4 if self.extra else 2), 1)
+            theta = torch.logspace(0, -4, pairs, dtype=torch.float64, device=device)
+            return {
+                "positions": 1000 * torch.arange(layout.length, device=device)[None],
+                "frequencies": theta,
+                "gain": 1.2,
+            }
         by_op: dict[str, dict[str, Any]] = {
             "path_attention": {"window": layout.window},
             "attention": {"window": layout.window},
@@ -160,7 +169,8 @@ def select(ops: Sequence[str], precisions: Sequence[str], head_sizes: Sequence[i
             pairs = list(product(covered, covered))
         else:
             # With no matrix product in them, tf32 would only repeat fp32.
-            pairs = [] if precision == "tf32" else [(size, size) for size in head_sizes]
+            sizes = [size for size in head_sizes if size > 1 or op != "rotation"]
+            pairs = [] if precision == "tf32" else [(size, size) for size in sizes]
         cases += [Case(op, precision, *pair, extra) for pair in pairs for extra in (False, True)]
     return list(dict.fromkeys(cases))
 

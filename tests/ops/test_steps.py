@@ -11,7 +11,8 @@ from seqmix.ops.convolution import short_convolution
 from seqmix.ops.norm import rms_norm
 from tests.ops.cases import BOTH, DEVICE, HALF, assert_identical, assert_zero, boundaries, tokens
 
-CONVOLUTION, NORM = accuracy.STEPS
+# The rotation, which has no weight, is in test_positions.py.
+STEPS = CONVOLUTION, NORM = "short_convolution", "rms_norm"
 FLOAT = torch.float32
 
 pytestmark = [pytest.mark.usefixtures("nan_buffers"), pytest.mark.xdist_group("steps")]
@@ -106,7 +107,7 @@ def test_nan_stays_in_its_document_and_padding_is_ignored(backend, unit_length):
 
 
 @each_backend
-@pytest.mark.parametrize("step", accuracy.STEPS)
+@pytest.mark.parametrize("step", STEPS)
 def test_views_a_float32_weight_and_saturated_gates(step, backend):
     inputs = make(step, (2, 4, 2, 64), HALF, gated=step == NORM)
     inputs["gate" if step == NORM else "x"][0] *= 100
@@ -119,7 +120,7 @@ def test_views_a_float32_weight_and_saturated_gates(step, backend):
     assert not accuracy.over_budget(errors, step, "random", HALF)
 
 
-@pytest.mark.parametrize("step", accuracy.STEPS)
+@pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("shape", [(0, 5, 2, 8), (2, 0, 2, 8)])
 def test_no_tokens(step, shape):
     results, _ = run(step, make(step, shape))
@@ -127,7 +128,7 @@ def test_no_tokens(step, shape):
     assert_zero(results)
 
 
-@pytest.mark.parametrize("step", accuracy.STEPS)
+@pytest.mark.parametrize("step", STEPS)
 def test_custom_ops_pass_opcheck_and_compile_to_one_graph(step):
     torch.compiler.reset()
     inputs = make(step, (1, 3, 1, 64), HALF, width=3, gated=step == NORM)
@@ -152,7 +153,7 @@ def test_a_wrong_shape_is_named(step, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("step", accuracy.STEPS)
+@pytest.mark.parametrize("step", STEPS)
 def test_the_last_tokens_of_more_than_2_to_the_31_elements(step):
     tail = make(step, (1, 40, 32, 64), HALF)
     x = tail["x"].new_zeros(1, 2**20 + 40, 32, 64)
