@@ -108,7 +108,7 @@ def private_registry(monkeypatch):
 
 
 def test_the_manuals_own_type_builds_saves_and_loads(private_registry, tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "layers.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
     (example,) = [
         code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "@seqmix.register" in code
     ]
