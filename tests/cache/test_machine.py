@@ -21,14 +21,15 @@ class CacheMachine(RuleBasedStateMachine):
         self.make_layer = make_layer
 
     @initialize(
+        reads_counts=st.booleans(),
         unusual=st.booleans(),
         window=st.sampled_from([None, 1, 4, 67]),
         batch_size=st.integers(1, 3),
         max_length=st.sampled_from([None, 200 * STEPS]),
         max_rollback=st.sampled_from([0, 3, 70]),
     )
-    def start(self, unusual, window, batch_size, max_length, max_rollback):
-        layer = self.make_layer(unusual=unusual, window=window)
+    def start(self, reads_counts, unusual, window, batch_size, max_length, max_rollback):
+        layer = self.make_layer(reads_counts, unusual=unusual, window=window)
         self.driver = Driver(layer, batch_size, max_length=max_length, max_rollback=max_rollback)
         self.max_rollback, self.allowances = max_rollback, [0] * batch_size
 
@@ -93,13 +94,16 @@ def run(make_layer):
 
 
 @every_type
-@pytest.mark.parametrize("reads_counts", [True, False], ids=["as-on-a-cpu", "as-on-a-gpu"])
-def test_the_torch_backend(name, reads_counts, monkeypatch):
-    monkeypatch.setattr(feed, "is_readable", lambda x: reads_counts)
-    run(lambda **options: torch_layer(name, **options))
+def test_the_torch_backend(name, monkeypatch):
+    def make_layer(reads_counts, **options):
+        # On a GPU the rows' counts are not read, and bounds stand in for them.
+        monkeypatch.setattr(feed, "is_readable", lambda x: reads_counts)
+        return torch_layer(name, **options)
+
+    run(make_layer)
 
 
 @pytest.mark.gpu
 @every_type
 def test_the_kernels(name):
-    run(lambda **options: kernel_layer(name, "cuda", **options))
+    run(lambda reads_counts, **options: kernel_layer(name, "cuda", **options))

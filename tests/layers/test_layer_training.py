@@ -25,6 +25,7 @@ from tests.layers.support import (
 def test_new_lengths_do_not_keep_recompiling(name, device, monkeypatch):
     """This is about the layer's own code: the torch backend's graph follows its number of chunks."""
     monkeypatch.setattr(seqmix.ops, "path_attention", lambda q, k, v, w, beta, **_: q + k + v + w)
+    monkeypatch.setattr(seqmix.ops, "attention", lambda q, k, v, **_: v + (q + k)[..., :1])
     monkeypatch.setattr(seqmix.ops, "delta_rule", lambda q, k, v, **_: (q + k + v, None))
     torch.compiler.reset()
     graphs = []
