@@ -6,10 +6,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
-from seqmix.accuracy import OPS
+from seqmix.accuracy import OPS, call, make_inputs
 from seqmix.ops.bounds import chunk_layout, first_visible
-from tests.ops.cases import BOTH, DELTA, DEVICE, assert_zero, boundaries, each_case, tokens
+from tests.ops.cases import BOTH, DELTA, DEVICE, SOFTMAX, assert_zero, boundaries, each_case, tokens
 
 pytestmark = pytest.mark.usefixtures("nan_buffers")
 
@@ -48,6 +49,19 @@ def test_padding_is_zero_and_may_hold_nan(case, cuts):
     for x in tokens(inputs, cuts[-1]).values():
         x.fill_(math.nan)
     assert_zero(tokens(case.check(inputs, **options), cuts[-1]))
+
+
+@pytest.mark.parametrize("op", SOFTMAX)
+def test_on_a_cpu_the_work_follows_the_documents(op):
+    """A masked batch arrives as one packed row, and must not cost the square of that."""
+
+    def flops(documents):
+        inputs = make_inputs(op, length=128 * documents, key_size=8)
+        with FlopCounterMode(display=False) as counter:
+            call(op, inputs, cu_seqlens=128 * torch.arange(documents + 1))
+        return counter.get_total_flops()
+
+    assert flops(32) < 6 * flops(8)
 
 
 @each_case(bounded=True)

@@ -73,11 +73,15 @@ def path_attention(
     cu_seqlens: Tensor | None,
     prune: bool,
 ) -> Tensor:
-    """Exact whatever ``prune`` says. A packed row costs as much as one document of its length."""
+    """Exact whatever ``prune`` says."""
     if cu_seqlens is None:
         return attend_causally(q, k, v, w, beta, g, scale, window).out.to(v.dtype)
 
     length, dtype = q.shape[1], working_dtype(q.dtype)
+    # No query sees further back than the longest document. Where reading that would stall a device or break a
+    # graph, the row costs as much as one document of its length.
+    if cu_seqlens.is_cpu and not torch.compiler.is_compiling():
+        window = min(window or length, max(int(cu_seqlens.diff().max()), 1))
     position = torch.arange(length, device=q.device)[:, None]
     first = first_visible(length, None, cu_seqlens, q.device)[:, None]
     real = (first <= position)[..., None]
