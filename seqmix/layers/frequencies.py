@@ -51,6 +51,8 @@ class Frequencies:
                 f"rope_fraction must be at most 1 and leave 2 or more of the head_dim={head_dim} channels to "
                 f"rotate, got {fraction}"
             )
+        self.kind: str | None
+        self.scaling: dict[str, Any]
         self.kind, self.scaling = (None, {}) if scaling is None else _checked_scaling(scaling)
         self.gain = 1.0
         if self.kind == "yarn":

@@ -45,10 +45,10 @@ def attention(
 
     is_dense = g is None and cu_seqlens is None and (window is None or window >= shapes["T"])
     if backend == "auto" and is_dense and scale > 0 and _sdpa_is_fused(q, k, v):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         with no_autocast(q.device):
-            by_head = (x.transpose(1, 2) for x in (q, k, v))
             grouped = shapes["HQ"] != shapes["H"]
-            out = F.scaled_dot_product_attention(*by_head, is_causal=True, scale=scale, enable_gqa=grouped)
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped)
         return out.transpose(1, 2).contiguous()
     backend = resolve_backend(backend, "attention", q.device, q.dtype, max(shapes["K"], shapes["V"]))
     return _IMPLEMENTATIONS[backend](q, k, v, g, scale, window, cu_seqlens, prune)

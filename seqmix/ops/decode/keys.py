@@ -1,6 +1,6 @@
 """The rings of frozen keys and of values, which PaTH and plain attention both keep."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -55,8 +55,10 @@ def grown(memory: Memory, feed: Feed, window: int | None) -> Memory:
         room[:, :, :have] = x
         return room
 
-    tail = memory._fields.index("keys")
-    return memory._make([*memory[:tail], *(x if x is None else longer(x) for x in memory[tail:])])
+    # The fields before the keys are PaTH's tail.
+    fields: dict[str, Any] = memory._asdict()
+    names = list(fields)[list(fields).index("keys") :]
+    return type(memory)(**fields | {name: longer(fields[name]) for name in names if fields[name] is not None})
 
 
 def freeze(memory: KeyMemory, keys: Tensor, start: Tensor, stop: Tensor) -> None:

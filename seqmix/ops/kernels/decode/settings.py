@@ -54,5 +54,5 @@ def _table(card: Card, dtype: torch.dtype, is_wide: bool) -> DecodeSettings:
     if dtype != torch.float32:
         attend = Setting(4, 3 if card.capability == 90 else 2, 16, 32)
         return half._replace(attend=attend, attend_many=attend) if is_wide else half
-    attend = Setting(4, 2, 16, 16 if is_wide else 32)
+    attend = Setting(8, 2, 16, 16) if is_wide else Setting(4, 2, 16, 32)
     return half._replace(attend=attend, attend_many=attend, carry=Setting(8, 2, step=16))
