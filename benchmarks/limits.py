@@ -9,7 +9,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -17,8 +16,8 @@ from unittest import mock
 import torch
 
 from benchmarks.harness import results, timing
+from benchmarks.harness.parts import choose, run_parts
 from benchmarks.harness.results import Record
-from benchmarks.harness.worker import JobFailed, Worker
 from seqmix import accuracy
 from seqmix.accuracy import Tensors
 
@@ -91,9 +90,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"glob patterns of: {', '.join(PARTS)}")
     parser.add_argument("--out", type=Path, help="the JSON file to write (default: a new one in results)")
     args = parser.parse_args(argv)
-    chosen = [name for name in PARTS if any(fnmatch(name, pattern) for pattern in args.parts or ["*"])]
-    if not chosen:
-        parser.error(f"no part matches {' '.join(args.parts)}")
+    try:
+        chosen = choose(PARTS, args.parts)
+    except ValueError as error:
+        parser.error(str(error))
     if not torch.cuda.is_available():
         parser.error("no CUDA device")
 
@@ -103,14 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A cold start needs a process that has compiled nothing. The other parts share one.
     cold = [[name] for name in chosen if name.startswith("cold-")]
     for names in filter(None, [*cold, chosen[len(cold) :]]):
-        with Worker(timeout=300) as worker:
-            for name in names:
-                try:
-                    run["parts"][name] = {"status": "ok", **worker.run(partial(PARTS[name], device))}
-                except JobFailed as error:
-                    run["parts"][name] = {"status": "failed", "reason": str(error)}
-                results.save(run, destination)
-                print(f"{name}: {run['parts'][name]}", flush=True)
+        run_parts({name: partial(PARTS[name], device) for name in names}, run, destination, timeout=300)
     return 0 if all(part["status"] == "ok" for part in run["parts"].values()) else 1
 
 

@@ -5,10 +5,8 @@ Exits with 1 if a seqmix result is wrong or missing. A peer's failure is only re
 
 import argparse
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +15,8 @@ import torch
 from benchmarks.decode import accuracy, delta, path, table
 from benchmarks.decode.driving import Shape, measure
 from benchmarks.harness import results
+from benchmarks.harness.parts import choose, run_parts
 from benchmarks.harness.results import Record
-from benchmarks.harness.worker import JobFailed, Worker
 
 Part = Callable[[Shape], Record]
 
@@ -53,10 +51,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     shape = TRIAL if args.trial else Shape()
     parts = parts_of(shape)
-    for pattern in args.parts:
-        if not any(fnmatch(name, pattern) for name in parts):
-            parser.error(f"no part matches {pattern!r}; choose from {', '.join(parts)}")
-    chosen = [name for name in parts if any(fnmatch(name, pattern) for pattern in args.parts or ["*"])]
+    try:
+        chosen = choose(parts, args.parts)
+    except ValueError as error:
+        parser.error(str(error))
     if args.list:
         print("\n".join(chosen))
         return 0
@@ -69,15 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "parts": {},
     }
     destination = args.out or results.default_path("decode", run)
-    with Worker(args.timeout) as worker:
-        for name in chosen:
-            start = time.monotonic()
-            try:
-                run["parts"][name] = {"status": "ok", **worker.run(partial(measure, parts[name], shape))}
-            except JobFailed as error:
-                run["parts"][name] = {"status": "failed", "reason": str(error)}
-            results.save(run, destination)
-            print(f"{name}: {run['parts'][name]} [{time.monotonic() - start:.0f} s]", flush=True)
+    run_parts({name: partial(measure, parts[name], shape) for name in chosen}, run, destination, args.timeout)
 
     lines = table.cells(run)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
