@@ -131,12 +131,10 @@ def path_settings(card: Card, formats: Formats) -> PathSettings:
     if formats.bounded == torch.float32:
         return PathSettings(*[Setting(8 if wide else 4, 1, 32, 32, _ALL)] * 10)
     if max(size, formats.value_size) > 128:
-        # Only plain attention has such heads. Its sums need the registers of 8 warps.
-        leaf, attend = (
-            Setting(8, registers=_ALL),
-            Setting(8, 2 if card.capability == 90 else 1, registers=_ALL),
-        )
-        return PathSettings(*[leaf] * 7, *[attend] * 3)
+        # Only plain attention has such heads, and these are chosen by their spills, not by their speed.
+        # 4 warps hold the sums for TAPE's wide values, but not for wide keys too.
+        warps, stages = (4 if size <= 128 else 8, 2) if card.capability == 90 else (8, 1)
+        return PathSettings(*[Setting(warps, registers=_ALL)] * 7, *[Setting(warps, stages, registers=_ALL)] * 3)
     if card.capability != 90:
         leaf, join = Setting(8 if wide else 4, registers=_ALL), Setting(4, 2, 64, 32)
         return PathSettings(
