@@ -1,4 +1,4 @@
-"""PaTH attention, DeltaNet and their gated forms for PyTorch."""
+"""PaTH attention, DeltaNet and other sequence-mixing layers for PyTorch."""
 
 from seqmix import distributed, layers, ops
 from seqmix.layers.registry import build, layer_types, register
