@@ -2,13 +2,22 @@
 
 import functools
 from dataclasses import dataclass
-from itertools import combinations, permutations
+from itertools import combinations, permutations, takewhile
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.papers.experiment import UNSCORED, Batch, Experiment, Presentation, Sample, Variant, integers
+from benchmarks.papers.experiment import (
+    UNSCORED,
+    Batch,
+    Experiment,
+    Presentation,
+    Sample,
+    Scores,
+    Variant,
+    integers,
+)
 from benchmarks.papers.scoring import by_position, error
 
 ELEMENTS = [p for p in permutations(range(5)) if sum(a > b for a, b in combinations(p, 2)) % 2 == 0]
@@ -62,6 +71,15 @@ def _variant(layer: str, depth: int) -> Variant:
     )
 
 
+def _right(tests: Scores) -> dict[int, float]:
+    """The percentage at each length, which does not count the start mark."""
+    return {end - 1: 100 - 100 * error(tests["words"], at) for end, at in by_position(tests["words"])}
+
+
+def _solved(tests: Scores) -> int:
+    return len(list(takewhile(lambda percent: percent > 90, _right(tests).values())))
+
+
 EXPERIMENT = Experiment(
     name="a5",
     variants=[_variant(layer, depth) for depth in (1, 2, 3, 4) for layer in _LAYERS],
@@ -69,6 +87,7 @@ EXPERIMENT = Experiment(
     steps=16000,
     search_steps=1500,
     rates=(3e-4, 1e-3, 3e-3),
+    side_by_side=20,
     presentation=Presentation(
         task="Give the running product of 20 random elements of A5. The figures are the percentage of words "
         "whose product is right at that length; chance is 1.7, and over 90 counts as solved. Both delta "
@@ -77,12 +96,10 @@ EXPERIMENT = Experiment(
         paper="In the PaTH paper, PaTH solves it with fewer layers than RoPE or FoX. In the DeltaProduct "
         "paper, one layer with two steps solves it. Their budgets are not compared with ours.",
         columns={
-            f"length {n}": lambda tests, n=n: f"{100 - 100 * error(tests['words'], slice(n, n + 1)):.1f}"
-            for n in (5, 10, 15, 20)
+            **{f"length {n}": lambda tests, n=n: f"{_right(tests)[n]:.1f}" for n in (5, 10, 15, 20)},
+            "solved up to": lambda tests: str(_solved(tests)),
         },
-        curve=lambda tests: [
-            (x - 1, 100 - 100 * error(tests["words"], at)) for x, at in by_position(tests["words"])
-        ],
+        curve=lambda tests: list(_right(tests).items()),
         axes={"xlabel": "length", "ylabel": "right products, %", "xticks": (1, 5, 10, 15, 20)},
     ),
 )
