@@ -23,7 +23,7 @@ def markdown(run: Record, rows: Sequence[Record]) -> str:
         columns.append(table.rate_column(table.OURS, phase))
         if phase == "forward_backward":
             columns += [table.memory_column(side, phase) for side in sides]
-        blocks += [f"**{title}**", _markdown_table(table.cells(rows, columns))]
+        blocks += [f"**{title}**", markdown_table(table.cells(rows, columns))]
     if problems := table.problems(rows):
         blocks.append("\n".join(f"- `{problem.replace('`', '')}`" for problem in problems))
     return "\n\n".join(blocks) + "\n"
@@ -33,15 +33,15 @@ def decoding(run: Record) -> str:
     """The page for a run of `benchmarks.decode`."""
     shape = run["shape"]
     sizes = (
-        f"{_machine(run)} Times are means, in bf16, with {shape['heads']} heads of {shape['head_dim']}, "
+        f"{machine_line(run)} Times are means, in bf16, with {shape['heads']} heads of {shape['head_dim']}, "
         f"at batch {shape['batch']} for PaTH and {shape['delta_batch']} for the delta rule. "
         "Steps are CUDA graphs."
     )
     problems = "\n".join(f"- `{problem.replace('`', '')}`" for problem in decode_table.problems(run))
-    return "\n\n".join(filter(None, [sizes, _markdown_table(decode_table.cells(run)), problems])) + "\n"
+    return "\n\n".join(filter(None, [sizes, markdown_table(decode_table.cells(run)), problems])) + "\n"
 
 
-def _machine(run: Record) -> str:
+def machine_line(run: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     return f"Measured on one {run['card']} on {run['date'][:10]} with {versions}."
 
@@ -49,7 +49,7 @@ def _machine(run: Record) -> str:
 def setting(run: Record) -> str:
     rates = " TFLOP/s counts only the products of plain attention over the visible keys."
     return (
-        f"{_machine(run)} Times are medians, in bf16. Memory is the peak above the inputs."
+        f"{machine_line(run)} Times are medians, in bf16. Memory is the peak above the inputs."
         f"{rates if any(row['attention_flops'] for row in run['rows']) else ''}\n"
     )
 
@@ -128,7 +128,7 @@ def write(run: Record, folder: Path, name: str | None = None, limits: Record | N
     pages |= {title: markdown(run, rows) for title, rows in table.by_table(run).items()}
     for row in run["rows"]:
         if limits and row["name"] == roofline.ROW and "profile" in row["sides"].get(table.OURS, {}):
-            pages["floors"] = _markdown_table(roofline.cells(row, limits["parts"]["ceilings"])) + "\n"
+            pages["floors"] = markdown_table(roofline.cells(row, limits["parts"]["ceilings"])) + "\n"
     paths = []
     for title, text in pages.items():
         paths.append(folder / f"{name}-{re.sub(r'[^a-z]+', '-', title.lower())}.md")
@@ -137,7 +137,7 @@ def write(run: Record, folder: Path, name: str | None = None, limits: Record | N
     return paths + [path for path, draw in pictures.items() if draw(run, path)]
 
 
-def _markdown_table(lines: list[list[str]]) -> str:
+def markdown_table(lines: list[list[str]]) -> str:
     header, *body = lines
     rule = [":--", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *body))

@@ -9,7 +9,7 @@ from benchmarks.harness.results import Record
 from benchmarks.papers.experiment import Experiment, Run
 from benchmarks.papers.ledger import Ledger, file_name
 from benchmarks.papers.tasks import EXPERIMENTS
-from benchmarks.report import FOLDER, _machine, _markdown_table
+from benchmarks.report import FOLDER, machine_line, markdown_table
 from seqmix.cli import _rate
 from seqmix.ops.backends import BACKENDS
 
@@ -20,16 +20,16 @@ def page(experiment: Experiment, done: dict[str, Record], picture: str) -> str:
     blocks = [shown.task, _method(experiment), shown.paper]
     if not finals:
         return "\n\n".join([*blocks, "**This experiment has not been run.**"]) + "\n"
-    blocks.append(_markdown_table(_scores(experiment, finals, done)))
+    blocks.append(markdown_table(_scores(experiment, finals, done)))
     if unfinished := [variant.name for variant in experiment.variants if variant.name not in finals]:
         blocks.append(f"**Not finished:** {'; '.join(map(_quoted, unfinished))}.")
-    machines = sorted({_machine(done[run.name]) for runs in finals.values() for run in runs})
+    machines = sorted({machine_line(done[run.name]) for runs in finals.values() for run in runs})
     seeds = "The seeds' figures stand side by side. " if experiment.seeds > 1 else ""
     blocks += [
         seeds + " ".join(machines),
         f"![The test figures as curves](/generated/{picture})",
         "The search's validation losses on the first seed, with the chosen one in bold:",
-        _markdown_table(_search(experiment, finals, done)),
+        markdown_table(_search(experiment, finals, done)),
     ]
     return "\n\n".join(blocks) + "\n"
 

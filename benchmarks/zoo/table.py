@@ -2,7 +2,7 @@
 
 from benchmarks.decode.table import problems
 from benchmarks.harness.results import Record
-from benchmarks.report import _machine, _markdown_table
+from benchmarks.report import machine_line, markdown_table
 from benchmarks.zoo.ratios import RATIOS
 
 TYPES = ["type", "parameters, M", "training, ms", "peak, GiB", "decoding step, µs", "state, MiB"]
@@ -42,7 +42,7 @@ def page(run: Record) -> str:
         if name in parts
     ]
     tokens = f"{shape['batch']} x {shape['length']} tokens"
-    blocks = [f"{_machine(run)} All is in bf16, with {shape['heads']} heads of {shape['head_dim']}."]
+    blocks = [f"{machine_line(run)} All is in bf16, with {shape['heads']} heads of {shape['head_dim']}."]
     if rows:
         blocks += [
             f"Each model has {shape['layers']} blocks of one type with its default options, MLPs included. "
@@ -50,10 +50,10 @@ def page(run: Record) -> str:
             f"replay of a CUDA graph, for {shape['decode_batch']} rows that end at {shape['length']} tokens. "
             "The state is one layer's cache for one such row. Learnt forget gates are set too weak for "
             "pruning to skip keys; `alibi` prunes by its fixed slopes.",
-            _markdown_table([TYPES, *rows]),
+            markdown_table([TYPES, *rows]),
         ]
     if pairs:
-        blocks += [f"Forward and backward over {tokens}:", _markdown_table([PAIRS, *pairs])]
+        blocks += [f"Forward and backward over {tokens}:", markdown_table([PAIRS, *pairs])]
     notes = problems(run)
     notes += [
         f"{name}: the peer is off in {', '.join(p['their_faults'])}"
