@@ -34,7 +34,7 @@ class Size:
 
 SIZES = {
     "gpu": Size(replace(command.GPU_SIZES, steps=1200), match_steps=500, distil_steps=1200, long_windows=96),
-    "cpu": Size(replace(command.CPU_SIZES, steps=1500), match_steps=300, distil_steps=600, long_windows=96),
+    "cpu": Size(replace(command.CPU_SIZES, steps=1000), match_steps=200, distil_steps=400, long_windows=96),
     "tiny": Size(command.Sizes(16, 1, 1, 8, 4, 20, 1e-2), match_steps=3, distil_steps=3, long_windows=2),
 }
 

@@ -20,6 +20,7 @@ from seqmix.training.checkpoints import Checkpoint, Checkpoints, written_in
 from seqmix.training.corpus import VOCAB_SIZE, Corpus
 from seqmix.training.report import Report
 from seqmix.training.text import read_standard_library, read_text, scratch_file
+from seqmix.training.vocabulary import check_no_tokenizer
 
 DEFAULT_LAYERS = "gated_deltanet,path,deltanet,path_fox"
 DEFAULT_CHECKPOINT_EVERY = 1000
@@ -72,6 +73,7 @@ def run(
     sizes = choose_sizes(target, len(types), given)
     with blaming("--out"):
         storage.check_destination(out)
+        check_no_tokenizer(out)
     model = _build_model(sizes, types, backend, seed)
     with blaming("--backend"):
         backends = describe_backends(model, target)

@@ -24,6 +24,7 @@ def run(*, folder: Path, out: Path) -> None:
         model = checkpoint.to_model()
         vocabulary = saved_vocabulary(folder, model.config.vocab_size)
     with blaming("--out"):
-        vocabulary.save(out)
+        if out.resolve() != folder.resolve():
+            vocabulary.save(out)
         model.save(out)
     print(f"saved step {checkpoint.step:,} in {out}")

@@ -46,16 +46,24 @@ class Bytes:
         return codecs.iterdecode((bytes([token]) for token in tokens), "utf-8", errors="replace")
 
     def save(self, folder: Path) -> None:
-        """There is nothing to keep."""
+        check_no_tokenizer(folder)
+
+
+def check_no_tokenizer(folder: Path) -> None:
+    """A byte-level model that was saved beside a tokenizer would be read through it."""
+    if holds_tokenizer(folder):
+        raise FileExistsError(
+            f"{folder} holds a tokenizer, but this model reads bytes; choose another folder"
+        )
 
 
 def saved_vocabulary(folder: Path, vocab_size: int) -> Vocabulary:
-    """A model of 256 tokens reads bytes, even in a folder where an earlier model has left its tokenizer."""
-    if vocab_size == VOCAB_SIZE:
-        return Bytes()
-    if not holds_tokenizer(folder):
+    """The tokenizer in `folder`, or else bytes."""
+    if holds_tokenizer(folder):
+        return Tokenizer(folder, vocab_size)
+    if vocab_size != VOCAB_SIZE:
         raise FileNotFoundError(
             f"{folder} has a vocabulary of {vocab_size} but no tokenizer, and bytes need {VOCAB_SIZE}; "
             "put one there with its save_pretrained"
         )
-    return Tokenizer(folder, vocab_size)
+    return Bytes()

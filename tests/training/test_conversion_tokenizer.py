@@ -45,7 +45,8 @@ def test_generate_uses_the_kept_tokenizer_and_stops_at_its_end_mark(folder, caps
 
 
 def test_an_export_and_a_second_conversion_keep_it_too(folder, tmp_path):
-    assert main(["export", str(folder / "out"), "--out", str(tmp_path / "exported")]) == 0
+    for out in (folder / "out", tmp_path / "exported", tmp_path / "exported"):
+        assert main(["export", str(folder / "out"), "--out", str(out)]) == 0
     assert convert(tmp_path / "exported", folder / "text", tmp_path / "again", "--to path_fox") == 0
     specs = HybridLM.load(tmp_path / "again").config.mixer_types
     assert [spec["type"] for spec in specs] == ["path_fox", "path"]
@@ -59,6 +60,8 @@ def test_a_missing_or_foreign_tokenizer_is_explained(folder, tmp_path, capsys):
     (tmp_path / "tokenizer.json").write_text("mine")
     assert convert(folder / "llama", folder / "text", tmp_path) == 1
     assert "holds another tokenizer's tokenizer.json" in capsys.readouterr().err
+    assert main(["train", "--device", "cpu", "--out", str(tmp_path)]) == 1
+    assert "holds a tokenizer, but this model reads bytes" in capsys.readouterr().err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bare", "tokenizer.json"]
 
 

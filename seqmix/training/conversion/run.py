@@ -125,7 +125,8 @@ def _run_stages(
         if name not in results:
             loss = loop.held_out_loss(model, corpus, plans[0].batch_size, ranks, plans[0].dtype)
             results[name] = math.exp(min(loss, 700))
-        report.perplexity(name, results, plan and plan.steps * plan.batch_size * corpus.seq_len, speed)
+        tokens = plan.steps * plan.batch_size * corpus.seq_len if plan else None
+        report.perplexity(name, results, tokens, speed)
 
     def run_stage(plan: loop.Plan) -> None:
         done = max(start.step - plan.earlier_steps, 0) if start else 0
