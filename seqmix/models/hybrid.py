@@ -165,10 +165,10 @@ class HybridLM(Backbone):
             raise TypeError(f"config must be a HybridConfig, got {type(config).__name__}")
         self.config = config
         self._add_modules(config)
+        self.register_load_state_dict_post_hook(_tie_again)
 
     def reset_parameters(self) -> None:
         """Initialise every parameter, as is needed after `to_empty`."""
-        self._tie()
         reset_children(self)
 
     def forward(
@@ -249,3 +249,16 @@ class HybridLM(Backbone):
             tensor.data = tensor.data.to(saved[name].dtype)
         model.load_state_dict(saved)
         return model.to(device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to_empty` makes a new parameter for each use of a tied one."""
+        was_tied = self.embed_tokens.weight is self.lm_head.weight
+        super()._apply(fn, recurse)
+        if was_tied:
+            self._tie()
+        return self
+
+
+def _tie_again(model: HybridLM, incompatible_keys: object) -> None:
+    """So does `load_state_dict(assign=True)`."""
+    model._tie()

@@ -301,6 +301,19 @@ def test_a_tied_weight_is_stored_once_and_read_under_either_name(tmp_path):
         HybridLM.load(tmp_path)
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_tie_survives_loading_into_a_model_built_on_meta(assign):
+    source = make_model(tie_word_embeddings=True)
+    with torch.device("meta"):
+        model = HybridLM(source.config)
+    if not assign:
+        model.to_empty(device="cpu")
+        assert model.embed_tokens.weight is model.lm_head.weight
+    model.load_state_dict(source.state_dict(), assign=assign)
+    assert model.embed_tokens.weight is model.lm_head.weight
+    assert_same_model(model, source)
+
+
 def test_a_tied_model_that_has_come_apart_is_not_saved(tmp_path):
     model = make_model(tie_word_embeddings=True)
     model.lm_head.weight = torch.nn.Parameter(-model.lm_head.weight)
