@@ -61,8 +61,16 @@ def _sdpa_is_fused(q: Tensor, k: Tensor, v: Tensor) -> bool:
         return False
     if any(x.stride(-1) != 1 for x in (q, k, v)):
         return False
-    if q.is_cuda:
-        is_aligned = size % 8 == 0 and all(x.is_contiguous() for x in (q, k, v))
-        fits = size <= 256 and max(len(q), q.shape[2]) < 2**16
-        return q.dtype.itemsize == 2 and is_aligned and fits
-    return q.is_cpu
+    if not q.is_cuda:
+        return q.is_cpu
+    is_aligned = size % 8 == 0 and all(
+        x.is_contiguous() and (torch.compiler.is_compiling() or x.storage_offset() % 8 == 0)
+        for x in (q, k, v)
+    )
+    fits = size <= 256 and max(len(q), q.shape[2]) < 2**16
+    return (
+        q.dtype.itemsize == 2
+        and is_aligned
+        and fits
+        and torch.cuda.get_device_properties(q.device).major >= 8
+    )

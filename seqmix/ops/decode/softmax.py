@@ -51,6 +51,8 @@ def attention(
     if feed.most(length, 1):
         out = _attend(frozen, q, k, v, g, scale)
     else:
+        # Prompts differ in length, and on a GPU SDPA may make a new plan for each.
+        backend = chosen if q.is_cuda else backend
         out = ops.attention(q, k, v, g=g, scale=scale, window=window, backend=backend)
     keys.freeze(memory, k, length, new_length)
     for ring, x in ((memory.v, v), (memory.g, g)):
