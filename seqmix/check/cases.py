@@ -83,11 +83,11 @@ class Case:
     precision: str  # a key of DTYPES
     key_size: int
     value_size: int
-    extra: bool  # the gate; for the convolution, the unit length; for the rotation, half of each head
+    extra: bool  # the gate; for the convolution, the unit length; for the rotation, the stream
 
     def labels(self) -> list[str]:
         sizes = str(self.key_size) if self.op in accuracy.STEPS else f"{self.key_size} x {self.value_size}"
-        extra = {"short_convolution": "unit length", "rotation": "half"}.get(self.op, "gate")
+        extra = {"short_convolution": "unit length", "rotation": "stream"}.get(self.op, "gate")
         return [self.op, self.precision, sizes, extra if self.extra else "-"]
 
     def run(self, device: torch.device, backend: str) -> list[Finding]:
@@ -114,7 +114,7 @@ class Case:
         like: dict[str, Any] = {"dtype": DTYPES[self.precision], "device": device}
         if self.op in accuracy.STEPS:
             shape = layout.batch, layout.length, 5, self.key_size
-            gated = self.extra and self.op == "rms_norm"
+            gated = self.extra and self.op != "short_convolution"
             # PaTH's convolution has three taps, the delta layers' four.
             return accuracy.make_step_inputs(
                 self.op, shape, width=3 if self.extra else 4, gated=gated, **like
@@ -141,8 +141,7 @@ class Case:
 
     def _options(self, layout: Layout, device: torch.device) -> dict[str, Any]:
         if self.op == "rotation":
-            pairs = max(self.key_size // (4 if self.extra else 2), 1)
-            theta = torch.logspace(0, -4, pairs, dtype=torch.float64, device=device)
+            theta = torch.logspace(0, -4, self.key_size // 2, dtype=torch.float64, device=device)
             return {
                 "positions": 1000 * torch.arange(layout.length, device=device)[None],
                 "frequencies": theta,

@@ -6,6 +6,7 @@
 holds only the departure from it, ``E / rope - 1``. That starts at 0, and only ``mix`` needs a position.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from seqmix.layers.registry import register
 from seqmix.layers.rope import RoPEAttention
 from seqmix.layers.stream import StreamMixer
 from seqmix.ops.backends import no_autocast, working_dtype
-from seqmix.ops.rotation import multiply, rotate
+from seqmix.ops.rotation import rotate
 
 
 @register("tape")
@@ -34,7 +35,12 @@ class TAPEAttention(StreamMixer, RoPEAttention):
     def __init__(self, hidden_size: int, num_heads: int, **options: Any) -> None:
         super().__init__(hidden_size, num_heads, **options)
         self.stream_dim = 2 * self._frequencies.pairs
-        self.positions = _PositionWeights(hidden_size, num_heads, self._factory())
+        self.position_gain = nn.Parameter(torch.zeros(num_heads, **self._factory()))
+        self.position_mixer = _HeadMixer(hidden_size, num_heads, self._factory())
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.zeros_(self.position_gain)
 
     def start_stream(self, x: Tensor) -> Tensor:
         return x.new_zeros(*x.shape[:2], self.num_heads, self.stream_dim, dtype=working_dtype(x.dtype))
@@ -44,13 +50,15 @@ class TAPEAttention(StreamMixer, RoPEAttention):
         q, k, v = heads["q"], heads["k"], heads["v"]
         if self.num_kv_heads != self.num_heads:
             k, v = (x.repeat_interleave(self.num_heads // self.num_kv_heads, dim=2) for x in (k, v))
-        real, imaginary = widen(heads["stream"]).chunk(2, dim=-1)
-        real = 1 + real
         positions, theta = context._positions(q), self._frequencies.on(q.device)
-        e = rotate(torch.cat([real, imaginary], dim=-1).to(v.dtype), positions, theta, 1.0, self.backend)
+        times_e = partial(
+            rotate, positions=positions, frequencies=theta, stream=heads["stream"], backend=self.backend
+        )
+        q, k = (times_e(x, gain=self._frequencies.gain) for x in (q, k))
+        one = F.pad(v.new_ones(len(theta)), (0, len(theta)))
+        values = torch.cat([v, times_e(one.expand_as(heads["stream"]), gain=1.0)], dim=-1)
 
-        q, k = multiply(q, real, imaginary), multiply(k, real, imaginary)
-        mixed = super().mix({"q": q, "k": k, "v": torch.cat([v, e], dim=-1)}, context)
+        mixed = context.attention(q, k, values, window=self.window, backend=self.backend)
         out, e = mixed.split([self.head_dim, self.stream_dim], dim=-1)
         return torch.cat([out, rotate(e, -positions, theta, 1.0, self.backend)], dim=-1)
 
@@ -59,33 +67,32 @@ class TAPEAttention(StreamMixer, RoPEAttention):
         if not torch.is_grad_enabled():
             return y
         # Nothing reads the last stream, and DDP fails on weights with no gradient. So give them one of 0.
-        return y + torch.stack([weight[:0].sum() for weight in self.positions.parameters()]).sum()
+        weights = self.position_gain, *self.position_mixer.parameters()
+        return y + sum(weight[:0].sum() for weight in weights if not weight.is_meta)  # meta: offloaded
 
     def mix_stream(self, stream: Tensor, mixed: Tensor) -> Tensor:
-        return stream + widen(self.positions.gain)[:, None] * mixed[..., self.head_dim :]
+        return stream + widen(self.position_gain)[:, None] * mixed[..., self.head_dim :]
 
     def update_stream(self, stream: Tensor, y: Tensor) -> Tensor:
         # As one small matrix for each token, the update never holds four times the stream.
-        among_heads = self.positions(y).to(stream.dtype)
+        among_heads = self.position_mixer(y).to(stream.dtype)
         real, imaginary = stream.chunk(2, dim=-1)
         with no_autocast(stream.device):
             return stream + among_heads @ torch.cat([1 + real, imaginary], dim=-1)
 
 
-class _PositionWeights(nn.Module):
-    """All that TAPE adds to `rope`. `gain` and `up` start at 0."""
+class _HeadMixer(nn.Module):
+    """The update after the MLP. `up` starts at 0."""
 
     def __init__(self, hidden_size: int, heads: int, factory: dict[str, Any]) -> None:
         super().__init__()
         self.x_proj = nn.Linear(hidden_size, 4 * heads, bias=False, **factory)
-        self.gain = nn.Parameter(torch.empty(heads, **factory))
         self.up = nn.Parameter(torch.empty(4 * heads, heads, **factory))
         self.down = nn.Parameter(torch.empty(heads, 4 * heads, **factory))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         self.x_proj.reset_parameters()
-        nn.init.zeros_(self.gain)
         nn.init.zeros_(self.up)
         nn.init.uniform_(self.down, -(len(self.up) ** -0.5), len(self.up) ** -0.5)
 

@@ -26,11 +26,12 @@ def exercise(dtype, size, full=True):
         x = accuracy.make_inputs("delta_rule", **options)
         decode.delta_rule(feed, x["q"], x["k"], x["v"], x["beta"], x.get("g"), None, True, "triton")
         decode.short_convolution(feed, x["q"], torch.zeros(size, 1, 4, dtype=dtype), full, "triton")
-        x = accuracy.make_inputs("attention", **options | {"value_size": 2 * size})
-        decode.attention(feed, x["q"], x["k"], x["v"], x.get("g"), None, None, "triton")
-        x = accuracy.make_inputs("attention", **options)
-        decode.attention(feed, x["q"], x["k"], x["v"], x.get("g"), None, None, "triton")
-        rotate(x["q"], torch.zeros(1, 1, dtype=torch.int64), torch.zeros(size // 2).double(), 1.0, "triton")
+        for changes in ({}, {"value_size": 2 * size, "gated": False}):  # fox, and tape
+            x = accuracy.make_inputs("attention", **options | changes)
+            decode.attention(feed, x["q"], x["k"], x["v"], x.get("g"), None, None, "triton")
+        turn = torch.zeros(1, 1, dtype=torch.int64), torch.zeros(size // 2).double(), 1.0, "triton"
+        for stream in (None, x["q"].float()):
+            rotate(x["q"].requires_grad_(), *turn, stream).sum().backward()
         if size <= backends.HEAD_LIMITS["path_attention"]:
             x = accuracy.make_inputs("path_attention", **options)
             decode.path_attention(feed, *list(x.values())[:5], x.get("g"), None, None, "triton")

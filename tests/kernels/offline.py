@@ -89,7 +89,9 @@ def compile_in_a_process(module, *arguments):
 
 def main(capability, op, dtype, key_size, value_size):
     with compiling_for(int(capability)) as compiled:
-        exercise(op, getattr(torch, dtype), int(key_size), int(value_size))
+        # Most types that use plain attention have no gate.
+        for full in (False, True) if op == "attention" else (True,):
+            exercise(op, getattr(torch, dtype), int(key_size), int(value_size), full)
     for binary in compiled.values():
         print(json.dumps(resources(binary)))
 

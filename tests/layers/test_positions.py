@@ -63,26 +63,34 @@ def test_bad_rope_options(options, error, message):
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize(("size", "pairs", "rows"), [(64, 32, 1), (33, 16, 2), (24, 3, 2)])
-def test_rotation_is_exact_at_position_ten_million(backend, size, pairs, rows, device):
+@pytest.mark.parametrize("has_stream", [False, True])
+def test_rotation_is_exact_at_position_ten_million(backend, size, pairs, rows, has_stream, device):
     x = torch.randn(2, 37, 3, size, generator=torch.Generator().manual_seed(0)).to(device)
     positions = 10**7 * torch.arange(1, rows + 1, device=device)[:, None] + torch.arange(37, device=device)
     theta = Frequencies(2 * pairs, 1e4, 1, None).on(device)
 
+    inputs = {"x": x} | ({"stream": x.flip(0, 1)[..., : 2 * pairs]} if has_stream else {})
+
     def as_complex_numbers(leaves):
         a, b, rest = leaves["x"].split([pairs, pairs, size - 2 * pairs], dim=-1)
         z = torch.complex(a, b) * 1.5 * torch.exp(1j * (positions[..., None, None] * theta))
+        z = z * (1 + torch.complex(*leaves["stream"].chunk(2, dim=-1))) if has_stream else z
         return {"out": torch.cat([z.real, z.imag, rest], dim=-1)}
 
-    exact, upstream = differentiate(as_complex_numbers, {"x": x.double()})
+    exact, upstream = differentiate(as_complex_numbers, {name: x.double() for name, x in inputs.items()})
     results, _ = differentiate(
-        lambda leaves: {"out": rotate(leaves["x"], positions, theta, 1.5, backend)}, {"x": x}, upstream
+        lambda leaves: {"out": rotate(leaves["x"], positions, theta, 1.5, backend, leaves.get("stream"))},
+        inputs,
+        upstream,
     )
     assert max(relative_error(results[name], exact[name]) for name in exact) < 1e-6
 
 
-def test_the_rotation_passes_opcheck(device):
+@pytest.mark.parametrize("has_stream", [False, True])
+def test_the_rotation_passes_opcheck(has_stream, device):
     x, positions = torch.randn(2, 5, 3, 8, device=device, requires_grad=True), torch.arange(5, device=device)
-    arguments = x, positions[None], Frequencies(8, 1e4, 1, None).on(device), 1.5
+    stream = torch.randn_like(x, requires_grad=True) if has_stream else None
+    arguments = x, positions[None], Frequencies(8, 1e4, 1, None).on(device), 1.5, stream
     assert set(torch.library.opcheck(torch.ops.seqmix.rotate, arguments).values()) == {"SUCCESS"}
 
 
@@ -102,7 +110,7 @@ def make_model(layer_types, trained=True, **options):
     )
     model = seqmix.HybridLM(config).double()
     for name, parameter in model.named_parameters():
-        if trained and ".positions." in name:
+        if trained and ".position_" in name:
             torch.nn.init.normal_(parameter, std=0.5)
     return model, torch.randint(11, (2, 13))
 
@@ -129,8 +137,8 @@ def tape_by_the_equations(model, ids, shift=0):
         logits = torch.einsum("bihm,bjhm->bhij", q, k.conj()).real / 8**0.5
         a = (logits + torch.full_like(logits, -torch.inf).triu(1)).softmax(-1)
         x = x + layer.o_proj(torch.einsum("bhij,bjhd->bihd", a, v).flatten(2))
-        weights = layer.positions
-        e = e + weights.gain[:, None] * torch.einsum("bhij,bjhm->bihm", a.cdouble(), e)
+        weights = layer.position_mixer
+        e = e + layer.position_gain[:, None] * torch.einsum("bhij,bjhm->bihm", a.cdouble(), e)
         y = block.mlp(block.mlp_norm(x))
         e = e + weights.down.cdouble() @ (F.silu(weights.x_proj(y))[..., None] * (weights.up.cdouble() @ e))
         x = x + y
@@ -145,7 +153,7 @@ def test_tape_follows_its_equations_from_any_first_position(shift):
     model, ids = make_model(HYBRID)
     actual = gradients(model, model(ids))
     assert_same(actual, gradients(model, tape_by_the_equations(model, ids, shift)))
-    assert all(actual[f"layers.2.mixer.positions.{name}"].any() for name in ("gain", "up", "down"))
+    assert all(actual[f"layers.2.mixer.position_{name}"].any() for name in ("gain", "mixer.up", "mixer.down"))
 
 
 def test_shifting_all_of_tapes_positions_changes_nothing(monkeypatch):
@@ -163,7 +171,7 @@ def test_tape_starts_equal_to_rope(options):
     tape, _ = make_model(["tape", "deltanet", "tape"], trained=False, **options)
     missing, unexpected = tape.load_state_dict(rope.state_dict(), strict=False)
     assert not unexpected
-    assert all(".positions." in name for name in missing)
+    assert all(".position_" in name for name in missing)
     expected, actual = gradients(rope, rope(ids)), gradients(tape, tape(ids))
     assert_same({name: actual[name] for name in expected}, expected)
 
@@ -196,6 +204,14 @@ def test_the_stream_survives_activation_checkpointing(use_reentrant):
         each(ids).square().sum().backward()
     # The last block's position weights get zeros, not None, which DDP would refuse.
     torch.testing.assert_close(*([p.grad + 0 for p in each.parameters()] for each in (recomputing, model)))
+
+
+def test_tape_runs_with_its_weights_offloaded():
+    from accelerate import cpu_offload
+
+    model, ids = make_model(["tape", "tape"])
+    expected = model(ids)
+    assert torch.equal(cpu_offload(model, CPU)(ids), expected)
 
 
 def test_a_stream_of_the_wrong_shape_is_refused():

@@ -134,7 +134,9 @@ def path_settings(card: Card, formats: Formats) -> PathSettings:
         # Only plain attention has such heads, and these are chosen by their spills, not by their speed.
         # 4 warps hold the sums for TAPE's wide values, but not for wide keys too.
         warps, stages = (4 if size <= 128 else 8, 2) if card.capability == 90 else (8, 1)
-        return PathSettings(*[Setting(warps, registers=_ALL)] * 7, *[Setting(warps, stages, registers=_ALL)] * 3)
+        return PathSettings(
+            *[Setting(warps, registers=_ALL)] * 7, *[Setting(warps, stages, registers=_ALL)] * 3
+        )
     if card.capability != 90:
         leaf, join = Setting(8 if wide else 4, registers=_ALL), Setting(4, 2, 64, 32)
         return PathSettings(

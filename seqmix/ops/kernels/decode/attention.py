@@ -57,6 +57,7 @@ def attend(
     RAGGED: tl.constexpr,
 ) -> None:
     """One tile of one key head's queries, against one share of its keys."""
+    KEY_WIDTH: tl.constexpr = min(WIDTH, 128) if K <= 128 else WIDTH  # Only TAPE's values need the rest.
     tiles = tl.cdiv(tokens * group, TILE)
     piece, head = program(tiles * parts)
     tile, part = piece % tiles, piece // tiles
@@ -64,7 +65,7 @@ def attend(
     # Spare lines repeat earlier ones, and are not stored.
     token, member = line // group % tokens, line % group
     at = place(head, token, tokens, heads) * group + member
-    queries = load_vectors(near.queries, at, K, WIDTH)
+    queries = load_vectors(near.queries, at, K, KEY_WIDTH)
     size, shrink = power_of_two(tl.max(tl.abs(queries), 1))
     queries = (queries * shrink[:, None]).to(memory.keys.dtype.element_ty)
 
@@ -76,7 +77,7 @@ def attend(
     for position in tl.range(begin, end, STEP, num_stages=STAGES):
         offset = tl.arange(0, STEP)
         slot = tl.multiple_of(head * slots + position % slots, STEP) + offset
-        keys = load_vectors(memory.keys, slot, K, WIDTH)
+        keys = load_vectors(memory.keys, slot, K, KEY_WIDTH)
         logits = tl.dot(queries, tl.trans(keys), None, "tf32x3")
         logits *= size[:, None] * tl.load(memory.sizes + slot)[None, :]
         if memory.gates is not None:
