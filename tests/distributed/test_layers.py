@@ -82,7 +82,15 @@ def test_mixed_precision_from_meta_with_recomputation(name, wrapper, groups):
     groups[2].run(check_model, [name], wrapper, bf16=True, meta=True, recompute=True)
 
 
-@pytest.mark.parametrize(("wrapper", "layers"), [("fsdp", ALL_TYPES), ("ddp", ALL_TYPES[:1])])
+@pytest.mark.parametrize(
+    ("wrapper", "layers"),
+    [
+        ("fsdp", ["gated_deltanet", "tape"]),
+        # torch compiles one function at most 8 times, and here that is once for each type.
+        *[pytest.param("fsdp", ALL_TYPES[half::2], marks=pytest.mark.slow) for half in (0, 1)],
+        pytest.param("ddp", ["deltanet", "tape"], marks=pytest.mark.slow),
+    ],
+)
 def test_compiled_blocks_with_recomputation_on_sliced_documents(wrapper, layers, groups):
     groups[2].run(check_model, layers, wrapper, 2, compiled=True, recompute=True, packed=True, shape=(1, 8))
 
