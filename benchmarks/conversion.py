@@ -79,6 +79,8 @@ def measure(size: Size, to: str, text: bytes, device: torch.device, folder: Path
         batch_size=sizes.batch_size,
         match_steps=size.match_steps,
         distil_steps=size.distil_steps,
+        match_lr=sizes.lr,  # the defaults suit larger models
+        distil_lr=sizes.lr / 4,
     )
     models = {"rope": HybridLM.load(folder / "rope", device=device), to: converted.model}
     return {
