@@ -219,6 +219,11 @@ class FlaLayer(SequenceMixer):
             raise TypeError(f"{self._label} runs in bfloat16, float16 and float32, but x is {x.dtype}")
         return super()._check_input(x)
 
+    def _backends(self, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+        if device.type != "cuda":
+            raise ValueError(f"{self._label} runs only on a CUDA device, not on {device}")
+        return {self._label: "flash-linear-attention"}
+
     def _mark_exempt(self) -> None:
         for name in vars(self).get("_exempt", ()):
             vars(self.layer.get_parameter(name))["_no_weight_decay"] = True

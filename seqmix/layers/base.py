@@ -12,7 +12,7 @@ from seqmix.layers.cache import Cache, run_cached
 from seqmix.layers.context import CachedContext, MixContext
 from seqmix.layers.options import check_option_names, positive_int, signature_options
 from seqmix.layers.padding import Packing, clear_padding, real_first, real_tokens
-from seqmix.ops.backends import check_backend
+from seqmix.ops.backends import check_backend, resolve_backend
 from seqmix.ops.checks import Shapes
 from seqmix.ops.decode import Feed
 
@@ -127,6 +127,15 @@ class SequenceMixer(nn.Module, ABC):
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, head_dim={self.head_dim}, backend={self.backend!r}"
+
+    def _backends(self, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+        """What would run the layer's op there. It raises `ValueError` if nothing can."""
+        if self._op is None:
+            return {}
+        return {self._op: resolve_backend(self.backend, self._op, device, dtype, self._widest_head())}
+
+    def _widest_head(self) -> int:
+        return self.head_dim
 
     def _factory(self) -> dict[str, Any]:
         """The device and dtype of the parameters so far, for a subclass that adds more."""

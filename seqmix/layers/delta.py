@@ -100,6 +100,9 @@ class DeltaNet(SequenceMixer):
         gate = self.g_proj(x).unflatten(-1, (-1, self.head_v_dim)) if self._is_gated else None
         return self.o_proj(self.o_norm(mixed, gate, self.backend).flatten(-2))
 
+    def _widest_head(self) -> int:
+        return max(self.head_dim, self.head_v_dim)
+
     def _convolved(self, heads: dict[str, Tensor], context: MixContext) -> tuple[Tensor, Tensor, Tensor]:
         return (
             self.q_conv1d(heads["q"], context, self.backend),

@@ -80,6 +80,9 @@ class TAPEAttention(StreamMixer, RoPEAttention):
         with no_autocast(stream.device):
             return stream + among_heads @ torch.cat([1 + real, imaginary], dim=-1)
 
+    def _widest_head(self) -> int:
+        return self.head_dim + self.stream_dim
+
 
 class _HeadMixer(nn.Module):
     """The update after the MLP. `up` starts at 0."""

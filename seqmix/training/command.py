@@ -14,7 +14,6 @@ from seqmix.distributed.ranks import Ranks, is_launched, joined, own_device
 from seqmix.layers import SequenceMixer
 from seqmix.models import HybridConfig, HybridLM, storage
 from seqmix.models.pattern import parse_pattern
-from seqmix.ops.backends import resolve_backend
 from seqmix.training import loop
 from seqmix.training.checkpoints import Checkpoint, Checkpoints, written_in
 from seqmix.training.corpus import VOCAB_SIZE, Corpus
@@ -75,7 +74,7 @@ def run(
         storage.check_destination(out)
         check_no_tokenizer(out)
     model = _build_model(sizes, types, backend, seed)
-    with blaming("--backend"):
+    with blaming("--layers" if backend == "auto" else "--backend"):
         backends = describe_backends(model, target)
 
     with ExitStack() as stack:
@@ -235,9 +234,10 @@ def describe_backends(model: HybridLM, device: torch.device, dtype: torch.dtype 
     """Name the backend of each op, or raise `ValueError` if a layer insists on one that cannot run."""
     dtype = dtype or loop.compute_dtype(device)
     by_op = {
-        layer._op: resolve_backend(layer.backend, layer._op, device, dtype, layer.head_dim)
+        op: backend
         for layer in model.modules()
-        if isinstance(layer, SequenceMixer) and layer._op
+        if isinstance(layer, SequenceMixer)
+        for op, backend in layer._backends(device, dtype).items()
     }
     if len(set(by_op.values())) == 1:
         return next(iter(by_op.values()))

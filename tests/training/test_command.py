@@ -97,6 +97,8 @@ def test_the_seed_decides_the_model_and_a_second_run_says_that_it_replaces(text,
             "--backend triton --layers path --hidden-size 256 --num-heads 1",
             "--backend: .*head sizes up to 128",
         ),
+        ("--backend triton --layers tape --hidden-size 256 --num-heads 1", "--backend: .*up to 256, got 512"),
+        ("--layers fla:gla --device cpu", "--layers: fla:gla runs only on a CUDA device"),
     ],
 )
 def test_mistakes_are_explained_before_training(flags, message, text, tmp_path, monkeypatch, capsys):
