@@ -122,9 +122,11 @@ def make_step_inputs(
         raise ValueError(f"step must be one of {', '.join(STEPS)}, got {step!r}")
     generator = torch.Generator(device).manual_seed(0)
     weight = shape[-1:] if step == "rms_norm" else (shape[2] * shape[3], 1, width)
-    shapes = {"x": shape, "weight": weight} | ({"gate": shape} if gated else {})
-    if step == "rotation":
-        shapes = {"x": shape} | ({"stream": (*shape[:3], shape[3] // 2 * 2)} if gated else {})
+    shapes: dict[str, tuple[int, ...]] = {"x": shape}
+    if step != "rotation":
+        shapes |= {"weight": weight} | ({"gate": shape} if gated else {})
+    elif gated:
+        shapes["stream"] = *shape[:3], shape[3] // 2 * 2
     return {
         name: torch.randn(size, generator=generator, dtype=dtype, device=device)
         for name, size in shapes.items()
