@@ -17,6 +17,8 @@ if not HAS_GPU:
 
     patch_once_per_launch()
 if "PYTEST_XDIST_WORKER" in os.environ:
+    # In subprocesses too: the number of threads sets the order of sums, and so the last bits.
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 _seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
