@@ -1,6 +1,7 @@
 """A transformers tokenizer, as the commands use it."""
 
 import filecmp
+import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -48,6 +49,15 @@ class Tokenizer:
         start = self._inner.bos_token_id
         self.start_token: int | None = start if self._inner.encode("a")[:1] == [start] else None
         self.end_token: int | None = self._inner.eos_token_id
+        try:
+            generation = transformers.GenerationConfig.from_pretrained(source)
+        except (OSError, ValueError):
+            generation = None
+        # A model may end at several tokens, which only its generation config lists.
+        self._marks = {
+            name: getattr(self._inner, name) if (own := getattr(generation, name, None)) is None else own
+            for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+        }
 
     def encode(self, prompt: str) -> list[int]:
         [tokens] = self._encode([prompt.encode(errors="replace")])
@@ -78,6 +88,8 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".tokenizer", dir=folder) as staged:
             self._inner.save_pretrained(staged)
+            # Without this file, transformers would generate past the end of a text.
+            (Path(staged) / "generation_config.json").write_text(json.dumps(self._marks, indent=2) + "\n")
             files = {
                 new: folder / new.relative_to(staged) for new in Path(staged).rglob("*") if new.is_file()
             }

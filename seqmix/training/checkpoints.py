@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 
 FOLDER, _RECORD = "checkpoints", "run.json"
 _STAGED, _DISCARDED = ".saving", ".discarded"
-_DIGESTS = {"text": "other --text", "teacher": "another MODEL"}
+_DIGESTS = {"text": "other --text", "teacher": "another MODEL", "tokens": "another tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -148,11 +148,15 @@ class Checkpoints:
         self.ranks.wait()
 
     def _check_same_run(self, found: Checkpoint) -> None:
+        if "teacher" in found.settings and "teacher" not in self.settings:
+            raise FileExistsError(f"{self.out} holds a run of `seqmix convert`; choose another folder")
         changes = [
             _DIGESTS.get(name) or f"--{name.replace('_', '-')} {found.settings.get(name)}"
             for name, value in self.settings.items()
             if found.settings.get(name) != value
         ]
+        if _DIGESTS["text"] in changes and _DIGESTS["tokens"] in changes:
+            changes.remove(_DIGESTS["tokens"])  # other text has other tokens
         if changes:
             raise ValueError(
                 f"{found.path} was trained with {', '.join(changes)}; resume with the same, "

@@ -25,6 +25,15 @@ def run(*, folder: Path, out: Path) -> None:
         vocabulary = saved_vocabulary(folder, model.config.vocab_size)
     with blaming("--out"):
         if out.resolve() != folder.resolve():
+            _check_replaceable(out, checkpoint)
             vocabulary.save(out)
         model.save(out)
     print(f"saved step {checkpoint.step:,} in {out}")
+
+
+def _check_replaceable(out: Path, checkpoint: Checkpoint) -> None:
+    """Only what could be an earlier export of this run is replaced."""
+    if Checkpoint.latest(out):
+        raise FileExistsError(f"{out} holds another run; choose another folder")
+    if storage.holds_model(out) and storage.read_config(out) != checkpoint.config:
+        raise FileExistsError(f"{out} holds a different model; choose another folder")

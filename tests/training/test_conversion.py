@@ -175,6 +175,24 @@ def test_a_finished_conversion_can_be_given_its_last_stage(folder, unbroken, tmp
     assert weights_file(tmp_path) == weights_file(folder / "unbroken")
 
 
+def test_no_command_replaces_the_teacher_or_later_work(folder, unbroken, tmp_path, capsys):
+    def refuses(message, kept, *command):
+        before = weights_file(kept)
+        assert main([str(word) for word in command]) == 1
+        assert message in capsys.readouterr().err
+        assert weights_file(kept) == before
+
+    out = shutil.copytree(folder / "unbroken", tmp_path / "out")
+    tiny_model(["rope"]).save(tmp_path / "teacher")
+    refuses("holds a different model", tmp_path / "teacher", "export", out, "--out", tmp_path / "teacher")
+    refuses("holds another run", out, "export", folder / "unbroken", "--out", out)
+    refuses("a run of `seqmix convert`", out, "train", "--text", folder / "text", "--out", out, "--resume")
+    tuned = HybridLM.load(out)
+    tuned.norm.weight.data += 1
+    tuned.save(out)
+    refuses("not the one that its conversion ended with", out, *arguments(folder, out, "--resume"))
+
+
 @pytest.mark.parametrize(
     ("model", "flags", "message"),
     [

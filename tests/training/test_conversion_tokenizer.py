@@ -53,6 +53,26 @@ def test_an_export_and_a_second_conversion_keep_it_too(folder, tmp_path):
     assert (tmp_path / "again/tokenizer.json").read_bytes() == (folder / "out/tokenizer.json").read_bytes()
 
 
+def test_transformers_is_told_where_a_text_ends(folder):
+    ours, teachers = (
+        transformers.GenerationConfig.from_pretrained(folder / name) for name in ("out", "llama")
+    )
+    assert ours.eos_token_id == teachers.eos_token_id is not None
+
+
+def test_resuming_restores_the_tokenizer_and_refuses_another(folder, tmp_path, capsys):
+    flags = "--layers 1 --train-steps 60 --train-lr 2e-2 --resume"
+    shutil.copytree(folder / "out/checkpoints", tmp_path / "out/checkpoints")
+    assert convert(folder / "llama", folder / "text", tmp_path / "out", flags) == 0
+    assert (tmp_path / "out/tokenizer.json").read_bytes() == (folder / "out/tokenizer.json").read_bytes()
+    changed = shutil.copytree(folder / "llama", tmp_path / "llama")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(changed)
+    tokenizer.add_tokens(["sold 日"])
+    tokenizer.save_pretrained(changed)
+    assert convert(changed, folder / "text", tmp_path / "out", flags) == 1
+    assert "trained with another tokenizer" in capsys.readouterr().err
+
+
 def test_a_missing_or_foreign_tokenizer_is_explained(folder, tmp_path, capsys):
     bare = shutil.copytree(folder / "llama", tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     assert convert(bare, folder / "text", tmp_path / "out") == 1

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
 from seqmix.distributed.ranks import Ranks, is_launched
 from seqmix.integrations.llama import load_llama
-from seqmix.integrations.tokenizer import Tokenizer
+from seqmix.integrations.tokenizer import Tokenizer, holds_tokenizer
 from seqmix.layers.options import positive_int
 from seqmix.models import HybridLM, storage
 from seqmix.training import loop
@@ -82,8 +82,11 @@ def convert(
         source = read_text(paths, copy, text_field, [out])
         teacher, vocabulary = _load_teacher(model)
         layers = choose_layers(teacher.config, chosen.layers)
+        encoded = vocabulary.encode_file(copy, tokens)
+        encoded.seek(0)
+        digests = {"teacher": _digest(teacher), "text": source.digest, "tokens": _file_digest(encoded)}
         corpus = Corpus(
-            vocabulary.encode_file(copy, tokens),
+            encoded,
             chosen.seq_len,
             max_held_out=chosen.held_out,
             dtype=vocabulary.dtype,
@@ -91,11 +94,11 @@ def convert(
         )
         student = build_student(teacher, chosen.to, layers, chosen.seed)
         backends = describe_backends(student, ranks.device, dtype)
-        stored = asdict(chosen) | {"layers": ",".join(map(str, layers)), "text": source.digest}
-        stored |= {"teacher": _digest(teacher), "steps": sum(plan.steps for plan in plans)}
+        stored = asdict(chosen) | digests
+        stored |= {"layers": ",".join(map(str, layers)), "steps": sum(plan.steps for plan in plans)}
         checkpoints = Checkpoints(out, student.config, stored, ranks)
         start = _starting_point(checkpoints, plans)
-        if start is None:
+        if start is None or not holds_tokenizer(out):
             vocabulary.save(out)  # now, so that an exported checkpoint has it too
 
         report = Report(ranks)
@@ -179,6 +182,12 @@ def _check_out(out: Path, text: Sequence[Path], resume: bool) -> None:
         )
     if not found and storage.holds_model(out):
         raise FileExistsError(f"{out} holds a model already; choose another folder")
+    is_saved = found and found.is_final and storage.holds_model(out)
+    if found and is_saved and _digest(HybridLM.load(out)) != _digest(found.to_model()):
+        raise FileExistsError(
+            f"the model in {out} is not the one that its conversion ended with, and would be replaced; "
+            f"move its {storage.CONFIG} and weights elsewhere first"
+        )
 
 
 def _starting_point(checkpoints: Checkpoints, plans: Sequence[loop.Plan]) -> Checkpoint | None:
@@ -197,6 +206,13 @@ def _load_teacher(source: _Path) -> tuple[HybridLM, Vocabulary]:
         return teacher, saved_vocabulary(folder, teacher.config.vocab_size)
     teacher = load_llama(source)
     return teacher, Tokenizer(source, teacher.config.vocab_size)
+
+
+def _file_digest(file: IO[bytes]) -> str:
+    digest = hashlib.sha256()
+    while piece := file.read(2**20):
+        digest.update(piece)
+    return digest.hexdigest()
 
 
 def _digest(model: HybridLM) -> str:
