@@ -1,15 +1,17 @@
 """Llama-family checkpoints, as a `HybridLM` of `rope` layers."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from seqmix.integrations.extras import import_transformers
+from seqmix.layers.options import positive_float
 from seqmix.models import HybridConfig, HybridLM
 
 __all__ = ["load_llama"]
@@ -26,6 +28,7 @@ _FIXED = {
     "is_causal": True,
     "quantization_config": None,
 }
+_NOT_FOUND = "there is no folder {}, and no model of that name could be read from the Hugging Face Hub"
 _RENAMED = {"self_attn": "mixer", "input_layernorm": "mixer_norm", "post_attention_layernorm": "mlp_norm"}
 
 
@@ -42,22 +45,24 @@ def load_llama(source: str | os.PathLike[str], *, dtype: torch.dtype = torch.flo
     """
     transformers = import_transformers()
     _check_folder(source)
-    stored, _ = transformers.PreTrainedConfig.get_config_dict(source)
-    _check(source, "model_type", stored.get("model_type"), _MODEL_TYPES)
-    try:
-        theirs = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # its checks of the fields raise classes of their own
-        raise ValueError(f"cannot load the config of {source}: {error}") from error
+    with _explained(
+        f"cannot load the config of {source}" if Path(source).exists() else _NOT_FOUND.format(source)
+    ):
+        model_type = transformers.PreTrainedConfig.get_config_dict(source)[0].get("model_type")
+    _check(source, "model_type", model_type, _MODEL_TYPES)
+    with _explained(f"cannot load the config of {source}"):
+        # Its attention never runs, so one that needs another package is no obstacle.
+        theirs = transformers.AutoConfig.from_pretrained(
+            source, trust_remote_code=False, attn_implementation="eager"
+        )
     try:
         model = _empty_model(_translate(source, theirs))
     except TypeError as error:
         raise ValueError(f"{source} has an option that seqmix cannot reproduce: {error}") from error
-    try:
+    with _explained(f"cannot load the weights of {source}"):
         loaded, notes = transformers.AutoModelForCausalLM.from_pretrained(
             source, config=theirs, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
         )
-    except (RuntimeError, SafetensorError) as error:
-        raise ValueError(f"cannot load the weights of {source}: {error}") from error
     # transformers only warns of these, and starts a missing tensor at random.
     faults = [f"{name} is missing" for name in sorted(notes["missing_keys"])]
     faults += [f"{name} is not part of the model" for name in sorted(notes["unexpected_keys"])]
@@ -72,6 +77,16 @@ def load_llama(source: str | os.PathLike[str], *, dtype: torch.dtype = torch.flo
         {_rename(name): x for name, x in loaded.state_dict(keep_vars=True).items()}, assign=True
     )
     return model
+
+
+@contextlib.contextmanager
+def _explained(problem: str) -> Iterator[None]:
+    """On a damaged file, transformers raises whatever its parser does."""
+    try:
+        yield
+    except Exception as error:
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind(f"{problem}: {str(error) or type(error).__name__}") from error
 
 
 def _empty_model(config: HybridConfig) -> HybridLM:
@@ -127,7 +142,7 @@ def _rope_options(source: object, theirs: Any) -> dict[str, Any]:
     # These models' own code rotates whole heads, whatever this says.
     _check(source, "partial_rotary_factor", scaling.pop("partial_rotary_factor", 1), (1,))
     _check(source, "rope_interleaved", getattr(theirs, "rope_interleaved", False), (False,))
-    base = float(scaling.pop("rope_theta"))
+    base = positive_float("rope_theta", scaling.pop("rope_theta", None))
     if scaling["rope_type"] == "default":
         for name in scaling.keys() - {"rope_type"}:
             _check(source, name, scaling[name], (None,))

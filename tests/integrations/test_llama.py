@@ -127,6 +127,30 @@ def test_weights_that_differ_from_the_config_are_named(change, message, tmp_path
         load_llama(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("pytorch_model.bin", "version https://git-lfs.github.com/spec/v1"),
+        ("pytorch_model.bin", ""),
+        ("model.safetensors.index.json", "{}"),
+        ("model.safetensors.index.json", "{"),
+        ("config.json", "[]"),
+    ],
+)
+def test_a_damaged_folder_is_explained(name, content, tmp_path):
+    save_llama(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    (tmp_path / name).write_text(content)
+    with pytest.raises((ValueError, OSError), match=r"cannot load the (weights|config) of .*: \S"):
+        load_llama(tmp_path)
+
+
+def test_the_sources_choice_of_attention_does_not_matter(tmp_path):
+    save_llama(tmp_path)
+    edit_config(tmp_path, attn_implementation="flash_attention_2")
+    assert len(load_llama(tmp_path).layers) == 2
+
+
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ModuleNotFoundError, match=r"seqmix\[hf\]"):

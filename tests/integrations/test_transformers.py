@@ -160,6 +160,40 @@ def test_bad_arguments_are_explained(keywords, message):
         make_model()(**{"input_ids": IDS} | keywords)
 
 
+@pytest.mark.parametrize("end", [9, 19])
+def test_boundaries_must_cover_the_real_tokens(end):
+    with pytest.raises(ValueError, match=f"number of real tokens in all the rows, 18, got .0, 4, {end}"):
+        make_model()(IDS, cu_seq_lens_q=torch.tensor([0, 4, end]))
+
+
+def test_trainer_keeps_the_columns_that_mark_documents(tmp_path):
+    pytest.importorskip("accelerate")
+    row = {"input_ids": [1, 2, 3], "seq_idx": [0, 1, 1], "cu_seq_lens_q": [0, 1, 3], "text": "abc"}
+    arguments = transformers.TrainingArguments(tmp_path, report_to=[], dataloader_pin_memory=False)
+    batch = next(iter(transformers.Trainer(make_model(), arguments).get_eval_dataloader([row])))
+    assert batch.keys() == row.keys() - {"text"}
+
+
+@pytest.mark.parametrize("name", ["num_key_value_heads", "rope_theta", "window", "layer_option"])
+def test_an_option_that_nothing_would_read_is_refused(name):
+    with pytest.raises(TypeError, match=name):
+        make_model(**{name: 2})
+
+
+def test_a_pattern_set_on_a_finished_config_is_refused():
+    config = make_model().config
+    config.layer_options = {"path_fox": {"window": 4}}
+    with pytest.raises(TypeError, match="layer_options cannot be set on a finished config"):
+        hf.SeqmixForCausalLM(config)
+
+
+def test_shards_replace_an_earlier_single_file(tmp_path):
+    make_model(seed=1).save_pretrained(tmp_path)
+    model = make_model()
+    model.save_pretrained(tmp_path, max_shard_size="8KB")
+    assert_same_model(model, HybridLM.load(tmp_path))
+
+
 def separately(model, documents):
     return torch.cat([model(torch.tensor([ids])).logits[0] for ids in documents])
 

@@ -1,13 +1,23 @@
 """A `HybridConfig` in the form that transformers reads, changes and saves."""
 
+import difflib
+from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
+from seqmix.layers.options import suggest
+from seqmix.layers.registry import layer_types, type_options
 from seqmix.models.config import MODEL_TYPE, HybridConfig
 
 _ARGUMENTS = tuple(field.name for field in fields(HybridConfig) if field.init)
+
+# How other models describe their architecture. transformers would store these, and nothing would read them.
+_FOREIGN = (
+    *("num_key_value_heads", "sliding_window", "rope_theta", "rope_parameters", "partial_rotary_factor"),
+    *("rms_norm_eps", "hidden_act", "attention_bias", "mlp_bias", "attention_dropout"),
+)
 
 
 class SeqmixConfig(PreTrainedConfig):
@@ -31,6 +41,7 @@ class SeqmixConfig(PreTrainedConfig):
             config = HybridConfig.from_dict({"model_type": MODEL_TYPE} | keywords)
         else:
             config = HybridConfig(**{name: keywords.pop(name) for name in _ARGUMENTS if name in keywords})
+            _refuse_unread(keywords)
         # `from_pretrained` overrides only the attributes that exist.
         token_ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
         super().__init__(**token_ids | keywords | config.to_dict())
@@ -38,4 +49,17 @@ class SeqmixConfig(PreTrainedConfig):
 
     def _as_hybrid(self) -> HybridConfig:
         """Checked afresh, since transformers sets attributes after construction."""
+        for name in vars(self).keys() & {"layer_types", "layer_options"}:
+            raise TypeError(
+                f"{name} cannot be set on a finished config; make a new one, or change mixer_types"
+            )
         return HybridConfig.from_dict(self.to_dict())
+
+
+def _refuse_unread(names: Iterable[str]) -> None:
+    layer_options = {name for kind in layer_types() for name in type_options(kind)} - {"dtype"}
+    for name in names:
+        if name in _FOREIGN or name in layer_options:
+            raise TypeError(f"SeqmixConfig would ignore {name}; a layer's options go in layer_options")
+        if difflib.get_close_matches(name, _ARGUMENTS, cutoff=0.85):
+            raise TypeError(f"SeqmixConfig has no option {name!r}. {suggest(name, _ARGUMENTS)}")

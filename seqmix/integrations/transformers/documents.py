@@ -1,27 +1,25 @@
 """Finding the documents that a transformers collator has packed into a batch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from seqmix.layers.padding import Packing
 
 
-def find_documents(real: Tensor, position_ids: Tensor | None, keywords: dict[str, Any]) -> Packing | None:
+def find_documents(
+    real: Tensor, given: Tensor | None, seq_idx: Tensor | None, position_ids: Tensor | None
+) -> Packing | None:
     """Return the batch as one packed row, or None if no row holds more than one document.
 
-    Documents end where `cu_seq_lens_q` says, or else where `seq_idx` changes or `position_ids` stop rising.
+    Documents end at the `given` boundaries, or else where `seq_idx` changes or `position_ids` stop
+    rising.
     """
-    given = next(
-        (keywords[name] for name in ("cu_seq_lens_q", "cu_seqlens") if keywords.get(name) is not None), None
-    )
-    seq_idx = keywords.get("seq_idx")
     name, marks = ("position_ids", position_ids) if seq_idx is None else ("seq_idx", seq_idx)
     if given is None and (marks is None or real.shape[1] < 2):
         return None
     rows = Packing.of(real)
     if given is not None:  # they count the real tokens of all the rows
+        _check_total(given, rows.cu_seqlens[-1])
         return Packing(rows.order, rows.place, given)
 
     assert marks is not None
@@ -34,3 +32,11 @@ def find_documents(real: Tensor, position_ids: Tensor | None, keywords: dict[str
     if torch.isin(starts, rows.cu_seqlens).all():
         return None
     return Packing(rows.order, rows.place, torch.cat([rows.cu_seqlens, starts]).unique())
+
+
+def _check_total(boundaries: Tensor, total: Tensor) -> None:
+    message = "the last boundary of cu_seq_lens_q must be the number of real tokens in all the rows"
+    if total.is_cuda or torch.compiler.is_compiling():
+        torch._assert_async((boundaries[-1:] == total).all(), message)
+    elif boundaries[-1:].tolist() != [int(total)]:
+        raise ValueError(f"{message}, {int(total)}, got {boundaries.tolist()}")

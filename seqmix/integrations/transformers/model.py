@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
-from transformers.utils import can_return_tuple
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, can_return_tuple
 
 from seqmix.integrations.transformers.cache import ModelCacheLayer
 from seqmix.integrations.transformers.config import SeqmixConfig
@@ -56,6 +58,10 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         output_hidden_states: bool | None = None,
         cache: DynamicCache | None = None,
+        # Trainer drops the columns of a data set that are not named here.
+        cu_seq_lens_q: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        seq_idx: Tensor | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """Take the usual arguments of a causal language model. `cache` and `past_key_values` are one.
@@ -77,7 +83,9 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
             attention_mask = past.new_part(attention_mask, shapes["T"])
         mask = real_tokens(shapes, None, attention_mask)
         real = inputs.new_ones(inputs.shape[:2], dtype=torch.bool) if mask is None else mask
-        packing = find_documents(real, position_ids, kwargs)
+        packing = find_documents(
+            real, cu_seqlens if cu_seq_lens_q is None else cu_seq_lens_q, seq_idx, position_ids
+        )
         if packing is not None and past is not None:
             raise ValueError("packed documents cannot be cached; pass use_cache=False and no cache")
 
@@ -111,6 +119,14 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
         return CausalLMOutputWithPast(
             loss=loss, logits=logits, hidden_states=tuple(states) if keep_states else None, **{_CACHE: cache}
         )
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *rest: Any, **keywords: Any) -> None:
+        """transformers leaves an earlier single file beside new shards, where it would hide them."""
+        single, index = (Path(save_directory) / name for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
+        before = _written(single), _written(index)
+        super().save_pretrained(save_directory, *rest, **keywords)
+        if _written(single) == before[0] and _written(index) != before[1]:
+            single.unlink(missing_ok=True)
 
     def initialize_weights(self) -> None:
         """Give each tensor that no checkpoint has filled its value in a new `HybridLM`.
@@ -155,6 +171,10 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
             layer = ModelCacheLayer.inside(model_kwargs[_CACHE])
             if generation_config.is_assistant:
                 layer.activate_past_recording(generation_config.num_assistant_tokens)
+
+
+def _written(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
 
 
 def _unfilled(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
