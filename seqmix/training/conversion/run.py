@@ -1,13 +1,14 @@
 """A conversion from end to end: check all that can fail, run the stages that are left, and save."""
 
 import hashlib
+import io
 import math
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, cast
 
 import torch
 
@@ -84,7 +85,8 @@ def convert(
         layers = choose_layers(teacher.config, chosen.layers)
         encoded = vocabulary.encode_file(copy, tokens)
         encoded.seek(0)
-        digests = {"teacher": _digest(teacher), "text": source.digest, "tokens": _file_digest(encoded)}
+        of_tokens = hashlib.file_digest(cast(io.BufferedIOBase, encoded), "sha256").hexdigest()
+        digests = {"teacher": _digest(teacher), "text": source.digest, "tokens": of_tokens}
         corpus = Corpus(
             encoded,
             chosen.seq_len,
@@ -206,13 +208,6 @@ def _load_teacher(source: _Path) -> tuple[HybridLM, Vocabulary]:
         return teacher, saved_vocabulary(folder, teacher.config.vocab_size)
     teacher = load_llama(source)
     return teacher, Tokenizer(source, teacher.config.vocab_size)
-
-
-def _file_digest(file: IO[bytes]) -> str:
-    digest = hashlib.sha256()
-    while piece := file.read(2**20):
-        digest.update(piece)
-    return digest.hexdigest()
 
 
 def _digest(model: HybridLM) -> str:
