@@ -5,13 +5,15 @@ import torch
 
 from seqmix.ops.backends import HEAD_LIMITS
 from seqmix.ops.kernels import settings
+from seqmix.ops.kernels.delta.settings import delta_formats, delta_settings
 from seqmix.ops.kernels.delta.split import part_count
+from seqmix.ops.kernels.path.settings import attention_formats, path_settings
 from tests.kernels.offline import ROOM, compile_in_a_process
 
 SETTINGS = {
-    "path_attention": settings.path_settings,
-    "attention": settings.path_settings,
-    "delta_rule": settings.delta_settings,
+    "path_attention": path_settings,
+    "attention": path_settings,
+    "delta_rule": delta_settings,
 }
 LAST_KERNEL = {"path_attention": "_gradient", "attention": "_gradient", "delta_rule": "gather"}
 
@@ -20,7 +22,7 @@ def widest_calls(capability, op, dtype):
     """The head sizes that no others with the same settings exceed."""
     sizes = [size for size in (64, 128, 256) if size <= HEAD_LIMITS[op]]
     card = settings.Card(capability, 132)
-    formats_for = settings.delta_formats if op == "delta_rule" else settings.attention_formats
+    formats_for = delta_formats if op == "delta_rule" else attention_formats
     formats = {(k, v): formats_for(card, dtype, k, v) for k in sizes for v in sizes}
     # Only the narrower keys take the delta rule's split, which has a kernel of its own.
     chosen = {pair: (SETTINGS[op](card, x), part_count(card, x, 1024, 1, 2)) for pair, x in formats.items()}

@@ -19,6 +19,7 @@ from seqmix.ops.kernels.delta.chunks import FACTORS, Chunks, chunk_forward
 from seqmix.ops.kernels.delta.chunks_backward import chunk_backward, gather
 from seqmix.ops.kernels.delta.layout import Sizes, list_chunks, new_rows, slot_count
 from seqmix.ops.kernels.delta.scan import scan_backward, scan_forward
+from seqmix.ops.kernels.delta.settings import delta_formats, delta_settings
 from seqmix.ops.kernels.delta.split import chain, part_count
 from seqmix.ops.kernels.launch import by_row, describe, launch, trim, widen
 
@@ -46,7 +47,7 @@ class Scanned(NamedTuple):
 def new_saved(k: Tensor, v: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Room for what the forward leaves to the backward: ``Chunks``, their spans, and the parts' summaries."""
     card = settings.card_of(k.device)
-    formats = settings.delta_formats(card, k.dtype, k.shape[-1], v.shape[-1])
+    formats = delta_formats(card, k.dtype, k.shape[-1], v.shape[-1])
     length, heads, chunk = v.shape[0] * v.shape[1], v.shape[2], formats.chunk
     slots = slot_count(length, sequences, chunk)
     parts = part_count(card, formats, length, sequences, heads)
@@ -84,8 +85,8 @@ class DeltaCall:
         self.given = Inputs(q, k, v, beta, g)
         self.scale, self.normalize = scale, normalize_qk
         card = settings.card_of(q.device)
-        self.formats = formats = settings.delta_formats(card, q.dtype, k.shape[-1], v.shape[-1])
-        self.settings = settings.delta_settings(card, formats)
+        self.formats = formats = delta_formats(card, q.dtype, k.shape[-1], v.shape[-1])
+        self.settings = delta_settings(card, formats)
         batch, length, heads, _ = v.shape
         self.sizes = Sizes(batch * length, heads, heads // k.shape[2])
         self.constants = {"K": formats.key_size, "V": formats.value_size, "PRECISION": formats.precision}

@@ -9,8 +9,9 @@ import torch
 import triton.language as tl
 
 from seqmix.ops.kernels.delta.scan import state_cells
+from seqmix.ops.kernels.delta.settings import delta_settings
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.settings import Card, Formats, delta_settings
+from seqmix.ops.kernels.settings import Card, Formats
 from seqmix.ops.kernels.tiles import Pointer, Scalar, cells, power_of_two, product, program
 
 _CHANNELS = 128  # of state keep one multiprocessor busy

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from seqmix.ops.kernels import settings
 from seqmix.ops.kernels.launch import launch
-from seqmix.ops.kernels.settings import Formats, PathSettings, Setting
+from seqmix.ops.kernels.path.settings import PathSettings, attention_formats, path_settings
+from seqmix.ops.kernels.settings import Formats, Setting
 from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile
 
 _PADDING = 128
@@ -112,11 +113,11 @@ def padded_length(length: int) -> int:
 
 def plan_for(q: Tensor, k: Tensor, v: Tensor) -> Plan:
     card = settings.card_of(q.device)
-    formats = settings.attention_formats(card, q.dtype, k.shape[-1], v.shape[-1])
+    formats = attention_formats(card, q.dtype, k.shape[-1], v.shape[-1])
     batch, length, heads, _ = k.shape
     padded = padded_length(length)
     sizes = Sizes(length, padded, (padded // formats.chunk - 1).bit_length(), heads, q.shape[2] // heads)
-    return Plan(batch, sizes, formats, settings.path_settings(card, formats))
+    return Plan(batch, sizes, formats, path_settings(card, formats))
 
 
 @triton.jit

@@ -19,6 +19,7 @@ from seqmix.ops.kernels.path.chunks_backward import chunk_backward
 from seqmix.ops.kernels.path.gates import first_unpruned, gate_gradient, split_gates
 from seqmix.ops.kernels.path.layout import Diagonal, Inputs, Tree, padded_length, plan_for
 from seqmix.ops.kernels.path.reflections import Reflections, prepare_reflections
+from seqmix.ops.kernels.path.settings import attention_formats
 from seqmix.ops.kernels.path.tree import grow, leaf_gradients
 from seqmix.ops.kernels.settings import Setting
 
@@ -27,7 +28,7 @@ def new_saved(
     q: Tensor, k: Tensor, v: Tensor, reflects: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Room for what the forward leaves to the backward: log totals, vector lengths, and ``Reflections``."""
-    formats = settings.attention_formats(settings.card_of(q.device), q.dtype, k.shape[-1], v.shape[-1])
+    formats = attention_formats(settings.card_of(q.device), q.dtype, k.shape[-1], v.shape[-1])
     batch, length, heads, _ = k.shape
     tokens = batch * heads if reflects else 0, padded_length(length)
     return (
