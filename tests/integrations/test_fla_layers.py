@@ -23,7 +23,7 @@ from seqmix.testing.driver import BUDGETS, Driver, assert_untouched
 from seqmix.testing.sequences import MASKS, PACKINGS, check_masked, check_packed
 from seqmix.testing.subject import Subject, assert_same, outcome, tokens
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:fla")
+pytestmark = [pytest.mark.usefixtures("untuned"), pytest.mark.filterwarnings("ignore::UserWarning:fla")]
 
 ON_GPU = torch.cuda.is_available()
 THOROUGH = ON_GPU or settings.default.max_examples > 100
@@ -36,19 +36,6 @@ OPTIONS = {"state_size": 16, "chunk_size": 16, "num_slots": HEAD_DIM, "use_short
 
 def each_or(*few):
     return pytest.mark.parametrize("name", NAMES if THOROUGH else few)
-
-
-@pytest.fixture(autouse=True)
-def untuned(monkeypatch):
-    """Take each kernel's first setting. Tuning needs a GPU, and minutes there."""
-    pytest.importorskip("fla.layers")
-    from triton.runtime.autotuner import Autotuner
-
-    prune = Autotuner.prune_configs
-    monkeypatch.setattr(Autotuner, "prune_configs", lambda *arguments: prune(*arguments)[:1])
-    monkeypatch.setattr(Autotuner, "_bench", lambda *_, **__: [0.0])
-    # The choice must not reach the disk, where a benchmark would find it.
-    monkeypatch.setattr(Autotuner, "check_disk_cache", lambda self, key, configs, tune: tune())
 
 
 @pytest.fixture

@@ -128,7 +128,7 @@ def test_fla_layers_match_on_their_references(name, options, fla_without_kernels
 
 @pytest.mark.gpu
 @every_fla_layer
-def test_fla_layers_match_on_their_kernels(name, options, monkeypatch):
+def test_fla_layers_match_on_their_kernels(name, options, monkeypatch, untuned):
     """Outputs only: it refuses some backward passes on Hopper under Triton 3.6."""
     monkeypatch.setenv("FLA_FLASH_QLA", "0")
     theirs = make_fla(name, options).cuda().bfloat16()
