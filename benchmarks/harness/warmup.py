@@ -98,8 +98,9 @@ def _compiling_only(wanted: Callable[[str], bool]) -> Iterator[None]:
     launch, compile_kernel = JITFunction.run, JITFunction._do_compile
     tune_and_launch, load_or_tune = Autotuner.run, Autotuner.check_disk_cache
 
-    def skip_launch(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
-        return launch(function, *args, **{**kwargs, "warmup": True})
+    def skip_launch(function: JITFunction, *args: Any, **kwargs: Any) -> None:
+        # Given the binary, seqmix's launcher would run it next time without coming here.
+        launch(function, *args, **{**kwargs, "warmup": True})
 
     def compile_if_wanted(function: JITFunction, key: object, *args: Any, **kwargs: Any) -> None:
         if wanted(f"{function.cache_key} {key}"):

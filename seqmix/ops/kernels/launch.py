@@ -15,6 +15,12 @@ from seqmix.ops.kernels.settings import Setting
 # Triton would compile afresh whenever one of these became 1 or a multiple of 16.
 _SIZES = ("length", "padded", "heads", "level", "levels", "count", "sequences", "parts", "shared")
 
+# ``launch`` calls the binder and the launcher of these versions directly. Neither is public.
+_KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
+
+# What Triton's launch returned. A tool that makes it only compile must return None, or the next would run.
+_binaries: dict[tuple[Any, ...], Any] = {}
+
 
 def kernel(function: Callable[..., None]) -> Any:
     """``triton.jit`` for a kernel that is compiled once, whatever the length and the number of key heads."""
@@ -22,13 +28,38 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 def launch(function: Any, programs: int, setting: Setting, *arguments: Any, **constants: Any) -> None:
-    """Run ``programs`` copies of a kernel. The grid has one axis, since the other two stop at 65,535."""
+    """Run ``programs`` copies of a kernel. The grid has one axis, since the other two stop at 65,535.
+
+    Triton makes the first launch of each binary. Later ones find it by Triton's own specialisation of the
+    arguments, and skip its handling of options, module constants and profilers' metadata.
+    """
+    if not (_KNOWN_TRITON and isinstance(function, triton.JITFunction)) or _is_profiled():
+        _launch_by_triton(function, programs, setting, arguments, constants)
+        return
+    driver = triton.runtime.driver.active
+    device = driver.get_current_device()
+    bind = function.device_caches[device][-1]
+    bound, specialisation, options = bind(*arguments, **constants)
+    key = (function.fn, device, setting, *specialisation, *options.items())
+    binary = _binaries.get(key)
+    if binary is None:
+        _binaries[key] = _launch_by_triton(function, programs, setting, arguments, constants)
+        return
+    stream, no_hooks = driver.get_current_stream(device), (None, None, None)
+    binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, *no_hooks, *bound.values())
+
+
+def _launch_by_triton(
+    function: Any, programs: int, setting: Setting, arguments: tuple[Any, ...], constants: dict[str, Any]
+) -> Any:
     options = {"num_warps": setting.warps, "num_stages": setting.stages, "maxnreg": setting.registers}
-    function[(programs,)](*arguments, **constants, **options, enable_fp_fusion=True)
-    # At each launch Triton checks that no module constant has changed since it compiled. That takes as long
-    # as the rest of the launch, and these never change.
-    if hasattr(function, "used_global_vals"):
-        function.used_global_vals = {}
+    return function[(programs,)](*arguments, **constants, **options, enable_fp_fusion=True)
+
+
+def _is_profiled() -> bool:
+    """Whether a launch hook is set: as a link in Triton's chain, or in place of the chain."""
+    enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
 def describe(x: Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:
