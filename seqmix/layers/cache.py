@@ -32,6 +32,8 @@ class Cache:
             )
         # Slots fed to each row, padding included. The host counts them, so a replayed graph's are missed.
         self._fed = [0] * positive_int("batch_size", batch_size)
+        self._fed_is_length = True  # until a call has a mask or is captured
+        self._last_tokens = 0
         device = next((weight.device for weight in owner.parameters() if not weight.is_meta), None)
         with torch.inference_mode(False):
             self._marks = torch.zeros(batch_size, 2, dtype=torch.int32, device=device)  # see `Feed`
@@ -127,15 +129,21 @@ class Cache:
             yield self._feed
             return
         dtype, tokens = narrow(x[:0]).dtype, x.shape[1]
-        self._check_call(caller, x, dtype)
+        is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        self._check_call(caller, x, dtype, is_captured)
         if not self._memories:
             self._map(lambda marks: marks.to(x.device))
         counts = None if real is None else real.sum(1, dtype=torch.int32)
         reach = self._max_length or max(self._fed) + tokens
-        self._feed = feed = Feed(self._marks, tokens, counts, self._max_rollback, reach, self._memories)
+        self._fed_is_length &= real is None and not is_captured
+        # Knowing the lengths lets ops skip kernels. A first step skips none, to compile them for a capture.
+        lengths = self._fed if self._fed_is_length and tokens == self._last_tokens else None
+        feed = Feed(self._marks, tokens, counts, self._max_rollback, reach, self._memories, lengths)
+        self._feed = feed
         try:
             yield feed
             self._marks.copy_(feed.progress.after)
+            self._dtype, self._last_tokens, self._fed = dtype, tokens, [fed + tokens for fed in self._fed]
         except BaseException:
             if feed.is_first:
                 self._memories.clear()
@@ -144,9 +152,8 @@ class Cache:
             raise
         finally:
             self._feed = None
-        self._dtype, self._fed = dtype, [fed + tokens for fed in self._fed]
 
-    def _check_call(self, caller: nn.Module, x: Tensor, dtype: torch.dtype) -> None:
+    def _check_call(self, caller: nn.Module, x: Tensor, dtype: torch.dtype, is_captured: bool) -> None:
         if caller is not self._owner:
             raise ValueError(
                 f"cache must come from this {type(caller).__name__}'s new_cache, "
@@ -169,7 +176,7 @@ class Cache:
                 "keep the dtype and autocast the same"
             )
         may_be_captured = self._memories and self._max_length is not None and not self._basic
-        if not may_be_captured and x.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_captured and not may_be_captured:
             if self._basic:
                 raise NotImplementedError(f"{self._basic} cannot take a cache in a CUDA graph")
             raise RuntimeError(

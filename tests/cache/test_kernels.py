@@ -1,5 +1,7 @@
 """The decode kernels, natively or in the interpreter, and what only a real card can show of them."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from benchmarks.decode.accuracy import drift
 from benchmarks.decode.driving import CachedOp
 from seqmix import accuracy
 from seqmix.models.generation import GraphedStep
+from seqmix.ops.kernels.decode.passes import KernelFrozen
 from tests.cache.support import BUDGETS, Driver, kernel_layer
 from tests.layers.support import HIDDEN, every_type, noise
 
@@ -27,6 +30,24 @@ def test_steps_across_a_fold(name, device):
     skip_ahead(driver, 188, 0)
     driver.feed_counts(2, 0)
     driver.feed(1)
+
+
+@pytest.mark.parametrize(("tokens", "max_rollback"), [(1, 0), (2, 3)])
+def test_unmasked_steps_launch_a_fold_only_when_one_is_due(tokens, max_rollback, device):
+    layer = kernel_layer("path_fox", device, unusual=False, num_heads=1)
+    driver, length = Driver(layer, max_rollback=max_rollback), 128 + max_rollback - 3 * tokens
+    layer.backend = "torch"
+    driver.feed(length + max_rollback)
+    driver.rollback(max_rollback)
+    layer.backend = "triton"
+    with mock.patch.object(KernelFrozen, "carry", autospec=True, side_effect=KernelFrozen.carry) as carry:
+        # The first step launches everything.
+        for folds in (1, 1, 2, 2):
+            driver.feed(tokens)
+            assert carry.call_count == folds
+        driver.feed(tokens, [[1] * tokens])
+        driver.feed(tokens)
+        assert carry.call_count == 4
 
 
 @every_type
@@ -149,6 +170,21 @@ def test_a_graph_follows_folds_selects_resets_and_rollbacks(name):
         step(torch.ones(2, 1, HIDDEN, device="cuda"))
     driver.reset()
     driver.feed(1)
+
+
+@pytest.mark.gpu
+def test_folds_happen_in_a_graph_of_an_unmasked_cache_and_in_eager_steps_after_it():
+    layer = kernel_layer("path", "cuda")
+    driver = Driver(layer, max_length=200)
+    driver.feed(50)
+    driver.feed(1)
+    step = GraphedStep(lambda x: type(layer).forward(layer, x, cache=driver.cache))
+    layer.forward = lambda x, **_: step(x)
+    for _ in range(70):
+        driver.feed(1)
+    del layer.forward
+    for _ in range(10):
+        driver.feed(1)
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from tests.kernels.offline import ROOM, compile_in_a_process
 )
 def test_the_widest_heads_fit(capability, dtype):
     kernels = compile_in_a_process("tests.cache.offline", capability, dtype, 128)
-    assert len({kernel["kernel"] for kernel in kernels}) == 11
+    assert len({kernel["kernel"] for kernel in kernels}) == 10
     assert max(kernel["shared"] for kernel in kernels) <= ROOM[capability] * 1024
     # Folds are rare; every other kernel runs in full at each step. The 32 bytes of `turn` are no spill, but
     # the sine's workspace for huge angles, which it never meets.

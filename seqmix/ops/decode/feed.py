@@ -11,7 +11,7 @@ rollback only lowers ``length``, and a reset only clears both counts.
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -41,6 +41,7 @@ class Feed:
         counts: Each row's real tokens, int32 ``[B]``. None stands for all ``tokens``.
         reach: No row is longer than this after the call, or after a replay of it.
         memories: The cache's, one for each op in the order in which they run. Empty on its first call.
+        lengths: Each row's ``length`` before the call, where the host knows them.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Feed:
         max_rollback: int,
         reach: int,
         memories: list[Any],
+        lengths: Sequence[int] | None = None,
     ) -> None:
         if counts is None and max_rollback == 0:
             after = marks + tokens
@@ -61,7 +63,7 @@ class Feed:
         self.tokens, self.max_rollback, self.reach = tokens, max_rollback, reach
         self.is_first = not memories
         self.recalled = 0
-        self._memories = memories
+        self._memories, self._lengths = memories, lengths
 
     def recall(self, create: Callable[[], Memory], grow: Callable[[Memory], Memory] | None = None) -> Memory:
         """The memory of the next op: made by ``create`` on the first call, and passed through ``grow``."""
@@ -80,7 +82,7 @@ class Feed:
         inner = copy.copy(self)
         inner.progress = Progress(*(steps * marks for marks in self.progress))
         inner.tokens, inner.max_rollback = steps * self.tokens, steps * self.max_rollback
-        inner.reach = steps * self.reach
+        inner.reach, inner._lengths = steps * self.reach, None
         try:
             yield inner
         finally:
@@ -91,6 +93,13 @@ class Feed:
         if self.is_first:
             return 0
         return min(int(counts.max()), limit) if is_readable(counts) else limit
+
+    def may_settle_past(self, period: int) -> bool:
+        """False if the host can tell that no row's ``settled`` reaches a new multiple of ``period``."""
+        if self._lengths is None:
+            return True
+        # It is at least length - max_rollback already, and rises only to keep that so.
+        return any((length - self.max_rollback) % period + self.tokens >= period for length in self._lengths)
 
     def checked_shapes(self, **layouts: tuple[Tensor | None, str]) -> Shapes:
         """Check an op's tensors, which must cover the rows and tokens of this call."""

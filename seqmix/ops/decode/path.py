@@ -57,11 +57,12 @@ def path_attention(
     if backend != "triton":
         out = _continue(feed, memory, PortableFrozen(feed, memory, window), q, v, new, scale, backend)
     else:
-        from seqmix.ops.kernels.decode.passes import KernelFrozen
+        from seqmix.ops.kernels.decode.passes import Inputs, KernelFrozen
 
         frozen = KernelFrozen(feed.progress, memory, window, q.shape[2])
         if feed.tokens <= STEP_TOKENS:
-            out = frozen.step(q, new["k"], v, new["w"], new["beta"], new.get("g"), scale)
+            inputs = Inputs(new["k"], v, new["w"], new["beta"], new.get("g"))
+            out = frozen.step(q, inputs, scale, feed.may_settle_past(FOLD))
         else:
             out = _continue(feed, memory, frozen, q, v, new, scale, backend)
     return out if out.shape[-1] == shapes["V"] else out[..., : shapes["V"]]

@@ -2,8 +2,8 @@
 
     P = H_first ... H_last        frozen keys <- frozen keys P        k_j <- k_j H_{j+1} ... H_last
 
-Both kernels run at every step, and leave at once unless a row's boundary moves. ``P`` is never rounded to
-16 bits: on repetitive text it would err alike at every fold.
+Both kernels run whenever the host cannot rule out a fold, and leave at once unless a row's boundary moves.
+``P`` is never rounded to 16 bits: on repetitive text it would err alike at every fold.
 """
 
 import triton
