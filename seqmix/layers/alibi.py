@@ -21,7 +21,11 @@ class ALiBiAttention(SoftmaxMixer):
     """
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
+        key = "alibi", self.num_heads, working_dtype(x.dtype), x.device
+        g = context._constant(key, lambda: -self._slopes(x))
+        return super().project_in(x, context) | {"g": g.expand(*x.shape[:2], -1)}
+
+    def _slopes(self, x: Tensor) -> Tensor:
         n = 1 << (self.num_heads.bit_length() - 1)
         h = torch.arange(1, self.num_heads + 1, dtype=working_dtype(x.dtype), device=x.device)
-        slopes = torch.exp2(torch.where(h <= n, h, h - (n + 0.5)) * (-8 / n))
-        return super().project_in(x, context) | {"g": (-slopes).expand(*x.shape[:2], -1)}
+        return torch.exp2(torch.where(h <= n, h, h - (n + 0.5)) * (-8 / n))

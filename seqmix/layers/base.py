@@ -158,7 +158,7 @@ class SequenceMixer(nn.Module, ABC):
                 raise ValueError("a cache needs whole sequences; call context_parallel(module, None) first")
             results = self._split.run_steps(self, tokens, real, cu_seqlens)
         elif cache is not None:
-            steps = functools.partial(self._continue, tokens, real)
+            steps = functools.partial(self._continue, tokens, real, cache)
             results = run_cached(self, cache, tokens, real, cu_seqlens, steps)
         elif real is not None and cu_seqlens is None and real.numel():
             packing = Packing.of(real)
@@ -178,10 +178,10 @@ class SequenceMixer(nn.Module, ABC):
     def _from_heads(self, mixed: Tensor, tokens: Tokens, context: MixContext) -> Tokens:
         return [self.project_out(mixed, tokens[0], context)]
 
-    def _continue(self, tokens: Tokens, real: Tensor | None, feed: Feed) -> Tokens:
+    def _continue(self, tokens: Tokens, real: Tensor | None, cache: Cache, feed: Feed) -> Tokens:
         if feed.tokens == 0:
             return self._run_steps(tokens, MixContext())
-        context = CachedContext(feed, type(self).__name__)
+        context = CachedContext(feed, type(self).__name__, cache._constants)
         if real is None or feed.tokens == 1:
             results = self._run_steps(tokens, context)
         else:
@@ -195,6 +195,10 @@ class SequenceMixer(nn.Module, ABC):
         shapes = Shapes()
         shapes["hidden_size"] = self.hidden_size
         shapes.check("x", x, "B T hidden_size")
+        # The usual case, without the cost of walking `parameters()`.
+        first = getattr(next(iter(self._modules.values()), None), "_parameters", {}).get("weight")
+        if first is not None and first.dtype == x.dtype and first.device == x.device:
+            return shapes
         if any(weight.device == x.device and weight.dtype == x.dtype for weight in self.parameters()):
             return shapes
         # Offloaded weights wait on the meta device, and quantised ones are integers: neither says what x is.

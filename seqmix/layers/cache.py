@@ -2,14 +2,14 @@
 
 import contextlib
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from seqmix.layers.options import positive_int, whole_number
-from seqmix.layers.precision import narrow
+from seqmix.layers.precision import narrow_dtype
 from seqmix.ops.decode import Feed
 
 Integers = Sequence[int] | Tensor
@@ -38,6 +38,7 @@ class Cache:
         with torch.inference_mode(False):
             self._marks = torch.zeros(batch_size, 2, dtype=torch.int32, device=device)  # see `Feed`
         self._memories: list[Any] = []
+        self._constants: dict[Hashable, Tensor] = {}  # never written to, so clones share them
         self._dtype: torch.dtype | None = None
         self._feed: Feed | None = None
         self._interrupted = False
@@ -128,7 +129,7 @@ class Cache:
         if self._feed is not None:
             yield self._feed
             return
-        dtype, tokens = narrow(x[:0]).dtype, x.shape[1]
+        dtype, tokens = narrow_dtype(x), x.shape[1]
         is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
         self._check_call(caller, x, dtype, is_captured)
         if not self._memories:
@@ -161,7 +162,7 @@ class Cache:
             )
         if self._interrupted:
             raise RuntimeError("the cache was left half updated by a call that failed; reset() it")
-        if len(x) != len(self._fed):
+        if x.shape[0] != len(self._fed):
             raise ValueError(f"the input must have the cache's {len(self._fed)} rows, got {len(x)}")
         if self._max_length is not None and max(self._fed) + x.shape[1] > self._max_length:
             raise ValueError(
@@ -235,11 +236,12 @@ def run_cached(
         raise ValueError("give cu_seqlens or cache, not both; a cache takes one sequence a row, with a mask")
     if torch.compiler.is_compiling():
         return torch.compiler.disable(run_cached)(caller, cache, tokens, real, cu_seqlens, steps)
-    with torch.no_grad(), cache._feeding(caller, tokens[0], real) as feed:
-        results = steps(feed)
     if torch.is_grad_enabled():
+        with torch.no_grad():
+            results = run_cached(caller, cache, tokens, real, cu_seqlens, steps)
         return [_NoBackward.apply(y, *tokens, *caller.parameters()) for y in results]
-    return results
+    with cache._feeding(caller, tokens[0], real) as feed:
+        return steps(feed)
 
 
 class _NoBackward(torch.autograd.Function):

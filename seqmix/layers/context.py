@@ -1,6 +1,6 @@
 """What a layer's steps are given: the ops that look along time, bound to the call's packing or cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
@@ -98,6 +98,10 @@ class MixContext:
         """Positions for the tokens of `x`, `[batch or 1, time]`. Only their differences mean anything."""
         return torch.arange(x.shape[1], device=x.device)[None]
 
+    def _constant(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """A tensor that depends on `key` alone, and that nothing may write to. A cache computes it once."""
+        return compute()
+
     def _stretched(self, steps: int, run: Callable[["MixContext"], Tensor]) -> Tensor:
         """Call `run` with a context whose ops see each token as `steps` in a row."""
         return run(MixContext(cu_seqlens=None if self.cu_seqlens is None else steps * self.cu_seqlens))
@@ -106,8 +110,11 @@ class MixContext:
 class CachedContext(MixContext):
     """The same ops, continuing the sequences in a cache. Each row's real tokens come before its padding."""
 
-    def __init__(self, feed: decode.Feed, layer_name: str) -> None:
+    def __init__(
+        self, feed: decode.Feed, layer_name: str, constants: dict[Hashable, Tensor] | None = None
+    ) -> None:
         self._feed, self._layer_name, self._recalled = feed, layer_name, feed.recalled
+        self._constants = {} if constants is None else constants
 
     @property
     def cu_seqlens(self) -> Tensor | None:
@@ -159,11 +166,18 @@ class CachedContext(MixContext):
         return decode.short_convolution(self._feed, x, weight, unit_length, backend)
 
     def _positions(self, x: Tensor) -> Tensor:
-        return self._feed.progress.before[:, :1] + super()._positions(x)
+        lengths = self._feed.progress.before[:, :1]
+        return lengths.long() if x.shape[1] == 1 else lengths + super()._positions(x)
+
+    def _constant(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        # A cache's first call is never captured, so what is kept here has really been computed.
+        if key not in self._constants:
+            self._constants[key] = compute()
+        return self._constants[key]
 
     def _stretched(self, steps: int, run: Callable[[MixContext], Tensor]) -> Tensor:
         with self._feed.stretched(steps) as feed:
-            return run(CachedContext(feed, self._layer_name))
+            return run(CachedContext(feed, self._layer_name, self._constants))
 
     def check_used(self) -> None:
         """A layer that has left nothing in the cache would start afresh at every call."""

@@ -87,7 +87,7 @@ class DeltaNet(SequenceMixer):
             "beta": 2 * beta if self.allow_neg_eigval else beta,
         }
         if self._is_gated:
-            heads["g"] = -widen(self.A_log).exp() * F.softplus(widen(self.a_proj(x)) + widen(self.dt_bias))
+            heads["g"] = -widen(self.A_log).exp() * F.softplus(widen(self.a_proj(x)) + self.dt_bias)
         return heads
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:

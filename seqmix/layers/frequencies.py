@@ -33,7 +33,7 @@ _SCALINGS: dict[str, dict[str, Any]] = {
 
 
 class Frequencies:
-    """Computed at each call: a buffer would be rounded by `to(dtype)`, and lost by `to_empty`.
+    """Computed for each call or cache: a buffer would be rounded by `to(dtype)`, and lost by `to_empty`.
 
     Attributes:
         gain: The factor on the rotated channels of q and of k.

@@ -14,10 +14,15 @@ def widen(x: Tensor) -> Tensor:
 
 def narrow(x: Tensor) -> Tensor:
     """Cast as autocast would. Left to itself, it makes and keeps one copy of `x` for each projection."""
-    device = x.device.type
-    if x.is_meta or x.dtype == torch.float64 or not torch.is_autocast_enabled(device):
-        return x
-    return x.to(torch.get_autocast_dtype(device))
+    dtype = narrow_dtype(x)
+    return x if dtype == x.dtype else x.to(dtype)
+
+
+def narrow_dtype(x: Tensor) -> torch.dtype:
+    device = "cuda" if x.is_cuda else x.device.type  # The first is much quicker to ask.
+    if device == "meta" or not torch.is_autocast_enabled(device) or x.dtype == torch.float64:
+        return x.dtype
+    return torch.get_autocast_dtype(device)
 
 
 class RMSNorm(nn.RMSNorm):

@@ -42,5 +42,8 @@ class RoPEAttention(SoftmaxMixer):
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         q, k = heads["q"], heads["k"]
-        turn = context._positions(q), self._frequencies.on(q.device), self._frequencies.gain, self.backend
+        turn = context._positions(q), self._theta(q, context), self._frequencies.gain, self.backend
         return super().mix(heads | {"q": rotate(q, *turn), "k": rotate(k, *turn)}, context)
+
+    def _theta(self, q: Tensor, context: MixContext) -> Tensor:
+        return context._constant((self._frequencies, q.device), lambda: self._frequencies.on(q.device))

@@ -50,7 +50,7 @@ class TAPEAttention(StreamMixer, RoPEAttention):
         q, k, v = heads["q"], heads["k"], heads["v"]
         if self.num_kv_heads != self.num_heads:
             k, v = (x.repeat_interleave(self.num_heads // self.num_kv_heads, dim=2) for x in (k, v))
-        positions, theta = context._positions(q), self._frequencies.on(q.device)
+        positions, theta = context._positions(q), self._theta(q, context)
         times_e = partial(
             rotate, positions=positions, frequencies=theta, stream=heads["stream"], backend=self.backend
         )

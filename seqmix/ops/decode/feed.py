@@ -67,12 +67,12 @@ class Feed:
 
     def recall(self, create: Callable[[], Memory], grow: Callable[[Memory], Memory] | None = None) -> Memory:
         """The memory of the next op: made by ``create`` on the first call, and passed through ``grow``."""
-        # Tensors made in inference mode could never be updated outside it.
-        with torch.inference_mode(False):
-            if self.is_first:
+        if self.is_first:
+            # Tensors made in inference mode could never be updated outside it.
+            with torch.inference_mode(False):
                 self._memories.append(create())
-            if grow is not None:
-                self._memories[self.recalled] = grow(self._memories[self.recalled])
+        if grow is not None:
+            self._memories[self.recalled] = grow(self._memories[self.recalled])
         self.recalled += 1
         return self._memories[self.recalled - 1]
 
@@ -104,7 +104,7 @@ class Feed:
     def checked_shapes(self, **layouts: tuple[Tensor | None, str]) -> Shapes:
         """Check an op's tensors, which must cover the rows and tokens of this call."""
         shapes = Shapes()
-        shapes["B"], shapes["T"] = len(self.progress.before), self.tokens
+        shapes["B"], shapes["T"] = self.progress.before.shape[0], self.tokens
         for name, (x, layout) in layouts.items():
             if x is not None:
                 shapes.check(name, x, layout)

@@ -16,10 +16,26 @@ Memory = TypeVar("Memory", PathMemory, AttentionMemory)
 # Heads are filled with zeros to a multiple of this, which aligns every row for the kernels.
 _CHANNELS = 16
 
+# The fields with a slot for every key. PaTH's ``g`` belongs to its tail.
+_GROWING = {
+    PathMemory: ("keys", "sizes", "gates", "v"),
+    AttentionMemory: ("keys", "sizes", "gates", "v", "g"),
+}
+
 
 def aligned(x: Tensor) -> Tensor:
     extra = -x.shape[-1] % _CHANNELS
     return F.pad(x, (0, extra)) if extra else x
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """``to`` costs host time even when it has nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def trimmed(out: Tensor, size: int) -> Tensor:
+    """Undo ``aligned``."""
+    return out if out.shape[-1] == size else out[..., :size]
 
 
 def no_keys(k: Tensor, v: Tensor, g: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
@@ -55,10 +71,10 @@ def grown(memory: Memory, feed: Feed, window: int | None) -> Memory:
         room[:, :, :have] = x
         return room
 
-    # The fields before the keys are PaTH's tail.
-    fields: dict[str, Any] = memory._asdict()
-    names = list(fields)[list(fields).index("keys") :]
-    return type(memory)(**fields | {name: longer(fields[name]) for name in names if fields[name] is not None})
+    with torch.inference_mode(False):  # as in ``Feed.recall``
+        old = {name: getattr(memory, name) for name in _GROWING[type(memory)]}
+        larger: dict[str, Any] = {name: longer(x) for name, x in old.items() if x is not None}
+    return memory._replace(**larger)
 
 
 def freeze(memory: KeyMemory, keys: Tensor, start: Tensor, stop: Tensor) -> None:

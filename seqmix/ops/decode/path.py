@@ -49,9 +49,9 @@ def path_attention(
 
     wide = working_dtype(q.dtype)
     q, v = keys.aligned(q), keys.aligned(v)
-    new = {"k": keys.aligned(k), "w": keys.aligned(w.to(wide)), "beta": beta.to(wide)}
+    new = {"k": keys.aligned(k), "w": keys.aligned(keys.cast(w, wide)), "beta": keys.cast(beta, wide)}
     if g is not None:
-        new["g"] = g.to(wide)
+        new["g"] = keys.cast(g, wide)
     memory = feed.recall(lambda: _new_memory(feed, new, v), lambda memory: keys.grown(memory, feed, window))
 
     if backend != "triton":
@@ -65,7 +65,7 @@ def path_attention(
             out = frozen.step(q, inputs, scale, feed.may_settle_past(FOLD))
         else:
             out = _continue(feed, memory, frozen, q, v, new, scale, backend)
-    return out if out.shape[-1] == shapes["V"] else out[..., : shapes["V"]]
+    return keys.trimmed(out, shapes["V"])
 
 
 def _new_memory(feed: Feed, new: Tensors, v: Tensor) -> PathMemory:

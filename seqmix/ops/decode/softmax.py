@@ -35,7 +35,7 @@ def attention(
     chosen = resolve_backend(backend, "attention", q.device, q.dtype, max(shapes["K"], shapes["V"]))
 
     q, k, v = keys.aligned(q), keys.aligned(k), keys.aligned(v)
-    g = g if g is None else g.to(working_dtype(q.dtype))
+    g = g if g is None else keys.cast(g, working_dtype(q.dtype))
     memory = feed.recall(lambda: _new_memory(k, v, g), lambda memory: keys.grown(memory, feed, window))
     frozen: Frozen
     if chosen == "triton":
@@ -43,7 +43,7 @@ def attention(
 
         frozen = KernelFrozen(feed.progress, memory, window, q.shape[2])
         if feed.tokens <= STEP_TOKENS:
-            return frozen.plain_step(q, k, v, g, scale)[..., : shapes["V"]]
+            return keys.trimmed(frozen.plain_step(q, k, v, g, scale), shapes["V"])
     else:
         frozen = PortableFrozen(feed, memory, window)
 
@@ -58,7 +58,7 @@ def attention(
     for ring, x in ((memory.v, v), (memory.g, g)):
         if ring is not None and x is not None:
             rings.write(ring.transpose(1, 2), x, length, new_length)
-    return out[..., : shapes["V"]]
+    return keys.trimmed(out, shapes["V"])
 
 
 def _new_memory(k: Tensor, v: Tensor, g: Tensor | None) -> AttentionMemory:
