@@ -86,6 +86,7 @@ def whole_layer(context: int, shape: Shape) -> Record:
     y = torch.cat([layer(x[:, t : t + 1], cache=cache) for t in range(context, x.shape[1])], 1)
     error = checked(accuracy.relative_error(y[-1:], layer(x[-1:])[:, context:]), LAYER_LIMIT)
     call = partial(layer, x[:, -1:].contiguous(), cache=cache)
+    call()  # A contiguous input takes other routes through the projections, which load on first use.
     eager = mean_us(call, shape.steps // 2, device)
     return {
         "eager_us": eager,
@@ -146,7 +147,7 @@ def _prefilled(context: int, shape: Shape) -> tuple[PaTHAttention, Cache, Tensor
     x = torch.randn(
         shape.batch, context + spare, layer.hidden_size, dtype=torch.bfloat16, device=shape.device
     )
-    cache = layer.new_cache(shape.batch, context + spare + shape.steps + 2)
+    cache = layer.new_cache(shape.batch, context + spare + shape.steps + 3)
     for part in x[:, :context].split(PREFILL_TOKENS, 1):
         layer(part, cache=cache)
     return layer, cache, x
