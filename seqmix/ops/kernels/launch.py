@@ -22,9 +22,9 @@ _KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
 _binaries: dict[tuple[Any, ...], Any] = {}
 
 
-def kernel(function: Callable[..., None]) -> Any:
+def kernel(function: Callable[..., None], more_sizes: tuple[str, ...] = ()) -> Any:
     """``triton.jit`` for a kernel that is compiled once, whatever the length and the number of key heads."""
-    return triton.jit(function, do_not_specialize=_SIZES)
+    return triton.jit(function, do_not_specialize=_SIZES + more_sizes)
 
 
 def launch(function: Any, programs: int, setting: Setting, *arguments: Any, **constants: Any) -> None:

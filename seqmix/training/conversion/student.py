@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqmix.layers import PaTHAttention, PaTHFoXAttention
+from seqmix.layers.frequencies import Frequencies
 from seqmix.layers.options import whole_number
 from seqmix.layers.registry import type_options
 from seqmix.models import HybridConfig, HybridLM
@@ -92,7 +94,6 @@ def _start(layer: nn.Module, rope: LayerSpec) -> None:
 
 def _frequencies(rope: LayerSpec, head_dim: int) -> Tensor:
     """Of each channel, before any scaling. A channel that does not turn counts as the slowest."""
-    pairs = int(head_dim * rope["rope_fraction"]) // 2
-    exponents = torch.ones(head_dim)
-    exponents[: 2 * pairs] = (torch.arange(pairs) / pairs).repeat(2)
-    return rope["rope_base"] ** -exponents
+    frequencies = Frequencies(head_dim, rope["rope_base"], rope["rope_fraction"], None)
+    turning = frequencies.on(torch.device("cpu")).float().repeat(2)
+    return F.pad(turning, (0, head_dim - len(turning)), value=1 / frequencies.base)

@@ -15,7 +15,6 @@ import triton.language as tl
 from torch import Tensor
 
 from seqmix.ops.kernels.decode.layout import (
-    NOTHING,
     boundary_of,
     kernel,
     length_of,
@@ -26,6 +25,7 @@ from seqmix.ops.kernels.decode.layout import (
     store_vector,
     store_vectors,
 )
+from seqmix.ops.kernels.path.layout import NO_PEAK
 from seqmix.ops.kernels.tiles import Pointer, Scalar, power_of_two, program
 
 
@@ -73,7 +73,7 @@ def attend(
     boundary = oldest + window - 1 if RAGGED else boundary_of(progress.before, head // heads)
     begin, end = share(oldest + tile * TILE // group, boundary, part, parts, STEP)
     out, total = tl.zeros([TILE, WIDTH], tl.float32), tl.zeros([TILE], tl.float32)
-    peak = total + NOTHING
+    peak = total + NO_PEAK
     for position in tl.range(begin, end, STEP, num_stages=STAGES):
         offset = tl.arange(0, STEP)
         slot = tl.multiple_of(head * slots + position % slots, STEP) + offset

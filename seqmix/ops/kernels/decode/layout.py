@@ -3,26 +3,21 @@
 Every slot is taken modulo its ring's size, so a graph that is replayed too often stays in bounds.
 """
 
-from collections.abc import Callable
-from typing import Any
+import functools
 
 import triton
 import triton.language as tl
 
 from seqmix.ops.decode import memory
+from seqmix.ops.kernels import launch
 from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile
 
 FOLD = tl.constexpr(memory.FOLD)
 
-# Stands in for the logarithm of an empty sum, and unlike -inf can be taken from itself.
-NOTHING = tl.constexpr(-1e30)
-
-_SIZES = ("rows", "tokens", "heads", "group", "slots", "tail_slots", "window", "parts")
-
-
-def kernel(function: Callable[..., None]) -> Any:
-    """``triton.jit`` for a kernel that is compiled once, whatever the sizes of the call and the cache."""
-    return triton.jit(function, do_not_specialize=_SIZES)
+# A decode kernel is also compiled once whatever the sizes of the call and the cache.
+kernel = functools.partial(
+    launch.kernel, more_sizes=("rows", "tokens", "group", "slots", "tail_slots", "window")
+)
 
 
 @triton.jit

@@ -2,8 +2,9 @@
 
 import triton.language as tl
 
-from seqmix.ops.kernels.decode.layout import NOTHING, kernel, length_of, load_vector, place, store_vector
+from seqmix.ops.kernels.decode.layout import kernel, length_of, load_vector, place, store_vector
 from seqmix.ops.kernels.decode.tail import see_key, store_near
+from seqmix.ops.kernels.path.layout import NO_PEAK
 from seqmix.ops.kernels.tiles import Pointer, Scalar, power_of_two, program
 
 
@@ -31,7 +32,7 @@ def admit(
     position = length_of(progress.before, head // heads) + token
     is_real = position < length_of(progress.after, head // heads)
 
-    out, total, peak, gate = tl.zeros([WIDTH], tl.float32), 0.0, tl.full([], NOTHING, tl.float32), 0.0
+    out, total, peak, gate = tl.zeros([WIDTH], tl.float32), 0.0, tl.full([], NO_PEAK, tl.float32), 0.0
     for back in range(tl.where(is_real, tl.minimum(token + 1, window), 0)):
         other = place(head, token - back, tokens, heads)
         logit = tl.sum(load_vector(inputs.k, other, True, K, WIDTH) * query) + gate

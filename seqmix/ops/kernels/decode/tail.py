@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 
 from seqmix.ops.kernels.decode.layout import (
-    NOTHING,
     boundary_of,
     kernel,
     length_of,
@@ -20,6 +19,7 @@ from seqmix.ops.kernels.decode.layout import (
     place,
     store_vector,
 )
+from seqmix.ops.kernels.path.layout import NO_PEAK
 from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, program
 
 
@@ -155,7 +155,7 @@ def walk(
         _append(memory, own_token, query_head, length + token, sizes, K, V)
 
     zero = tl.zeros([], tl.float32)
-    softmax, gate = (tl.zeros([WIDTH], tl.float32), zero, zero + NOTHING), zero
+    softmax, gate = (tl.zeros([WIDTH], tl.float32), zero, zero + NO_PEAK), zero
     earlier = own_token
     for back in range(tl.where(is_real, tl.minimum(token + 1, window), 0)):
         current = earlier
