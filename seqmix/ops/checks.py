@@ -2,11 +2,17 @@
 
 import math
 import numbers
+import weakref
 
 import torch
 from torch import Tensor
 
+from seqmix.ops.fused.op import is_plain_call
+
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+# The boundaries that were asserted last, their version, and the length that they were held to.
+_asserted: tuple[weakref.ref[Tensor], int, int] | None = None
 
 
 class Shapes:
@@ -37,13 +43,15 @@ class Shapes:
         if x.device != device:
             raise ValueError(f"{name} must be on the device of {first}, {device}, got {x.device}")
 
-        axes = layout.split()
-        expected = [self._sizes.get(axis) for axis in axes]
-        if x.ndim != len(axes) or any(n is not None and n != x.shape[i] for i, n in enumerate(expected)):
-            wanted = ", ".join(a if n is None else f"{a}={n}" for a, n in zip(axes, expected, strict=True))
-            raise ValueError(f"{name} must have shape [{wanted}], got {list(x.shape)}")
-        for axis, size in zip(axes, x.shape, strict=True):
-            self._sizes[axis] = size
+        axes, shape, sizes = layout.split(), x.shape, self._sizes
+        fits = len(shape) == len(axes)
+        for axis, size in zip(axes, shape, strict=False):
+            fits = fits and (axis not in sizes or sizes[axis] == size)
+        if not fits:
+            wanted = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in axes)
+            raise ValueError(f"{name} must have shape [{wanted}], got {list(shape)}")
+        for axis, size in zip(axes, shape, strict=True):
+            sizes[axis] = size
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -119,7 +127,7 @@ def checked_boundaries(cu_seqlens: Tensor | None, shapes: Shapes) -> Tensor | No
     if shapes["B"] != 1:
         raise ValueError(f"cu_seqlens needs a batch size of 1, one packed row, got {shapes['B']}")
     if cu_seqlens.is_cuda or cu_seqlens.is_meta or torch.compiler.is_compiling():
-        _assert_boundaries(cu_seqlens, shapes["T"])
+        _assert_once(cu_seqlens, shapes["T"])
     else:
         _check_boundaries(cu_seqlens.tolist(), shapes["T"])
     return cu_seqlens.to(torch.int32).contiguous()
@@ -135,6 +143,23 @@ def _check_boundaries(boundaries: list[int], length: int) -> None:
             )
     if boundaries[-1] > length:
         raise ValueError(f"cu_seqlens must end at or before the length, {length}, got {boundaries[-1]}")
+
+
+def _assert_once(cu_seqlens: Tensor, length: int) -> None:
+    """Every layer of a model gets the same boundaries, and the assertion takes six launches."""
+    global _asserted
+    # A trace or a CUDA graph will meet other values, and an inference tensor does not count its changes.
+    if (
+        not is_plain_call(cu_seqlens)
+        or cu_seqlens.is_inference()
+        or (cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
+        _assert_boundaries(cu_seqlens, length)
+        return
+    last = _asserted
+    if last is None or last[0]() is not cu_seqlens or last[1:] != (cu_seqlens._version, length):
+        _assert_boundaries(cu_seqlens, length)
+        _asserted = weakref.ref(cu_seqlens), cu_seqlens._version, length
 
 
 def _assert_boundaries(cu_seqlens: Tensor, length: int) -> None:

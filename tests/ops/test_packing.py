@@ -1,6 +1,7 @@
 """Packed documents keep to themselves, and padding reaches nothing."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from seqmix.accuracy import OPS, call, make_inputs
+from seqmix.ops import checks
 from seqmix.ops.bounds import chunk_layout, first_visible
 from tests.ops.cases import BOTH, DELTA, DEVICE, SOFTMAX, assert_zero, boundaries, each_case, tokens
 
@@ -67,6 +69,26 @@ def test_on_a_cpu_the_work_follows_the_documents(op):
 @each_case(bounded=True)
 def test_a_strided_cu_seqlens(case):
     case.check(case.inputs(9), cu_seqlens=boundaries(0, -1, 5, -1, 9)[::2])
+
+
+def test_boundaries_are_asserted_again_only_when_something_changes():
+    cu_seqlens = boundaries(0, 5, 9)
+    with mock.patch.object(checks, "_assert_boundaries") as assertion:
+
+        def asserts(x, length):
+            assertion.reset_mock()
+            checks._assert_once(x, length)
+            return assertion.called
+
+        assert asserts(cu_seqlens, 9)
+        assert not asserts(cu_seqlens, 9)
+        assert asserts(cu_seqlens, 8)
+        assert asserts(cu_seqlens.add_(1), 8)
+        assert asserts(cu_seqlens.clone(), 8)
+        with torch.inference_mode():
+            unversioned = boundaries(0, 5, 9)
+            assert asserts(unversioned, 9)
+            assert asserts(unversioned, 9)
 
 
 @st.composite

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from seqmix.accuracy import OPS, call, differentiate, make_inputs
 from tests.ops.cases import (
@@ -100,6 +100,33 @@ def test_modes_change_nothing(case, mode):
         results, _ = differentiate(under_autocast if mode == "autocast" else checkpointed, inputs, upstream)
     assert results["out"].dtype == torch.float32
     case.assert_close(results, expected, upstream)
+
+
+@each_case(backend="triton")
+def test_selective_checkpointing_sees_one_op_and_can_keep_it(case):
+    seen = []
+
+    def keep_ours(context, op, *arguments, **options):
+        seen.append(op.namespace)
+        return CheckpointPolicy.MUST_SAVE if op.namespace == "seqmix" else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def checkpointed(leaves):
+        contexts = create_selective_checkpoint_contexts(keep_ours)
+        results = checkpoint(case.forward, leaves, use_reentrant=False, context_fn=lambda: contexts)
+        assert seen.count("seqmix") == 1
+        return results
+
+    inputs = case.inputs(20)
+    expected, upstream = case.run(inputs)
+    assert_identical(differentiate(checkpointed, inputs, upstream)[0], expected)
+
+
+@each_case(backend="triton")
+def test_the_kernels_refuse_a_second_derivative(case):
+    inputs = {name: x.requires_grad_() for name, x in case.inputs(5).items()}
+    (dq,) = torch.autograd.grad(case.forward(inputs)["out"].sum(), inputs["q"], create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        dq.sum().backward()
 
 
 @each_case(backend=("torch", "triton"), bounded=BOTH)

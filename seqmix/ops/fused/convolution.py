@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqmix.ops.fused.op import custom_op
 
-@torch.library.custom_op("seqmix::short_convolution", mutates_args=())
+
+@custom_op("seqmix::short_convolution")
 def short_convolution(x: Tensor, weight: Tensor, cu_seqlens: Tensor | None, unit_length: bool) -> Tensor:
     from seqmix.ops.kernels.convolution import ConvolutionCall
     from seqmix.ops.kernels.launch import on_device
@@ -20,7 +22,7 @@ def _(x: Tensor, weight: Tensor, cu_seqlens: Tensor | None, unit_length: bool) -
     return x.new_empty(x.shape, dtype=torch.float32 if unit_length else x.dtype)
 
 
-@torch.library.custom_op("seqmix::short_convolution_backward", mutates_args=())
+@custom_op("seqmix::short_convolution_backward")
 def _backward(
     x: Tensor, weight: Tensor, cu_seqlens: Tensor | None, unit_length: bool, d_out: Tensor
 ) -> tuple[Tensor, Tensor]:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from seqmix.ops import portable
+from seqmix.ops.fused.op import custom_op
 
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    cu_seqlens = rest[-1]
-    if q.numel() == 0 or v.numel() == 0 or _sequences(q, cu_seqlens) == 0:
+    if q.numel() == 0 or v.numel() == 0 or _sequences(q, rest[-1]) == 0:
         return portable.delta_rule(q, k, v, *rest)
     return _forward(q, k, v, *rest)[:2]
 
@@ -23,7 +23,7 @@ def _new_state(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     return v.new_empty(_sequences(k, cu_seqlens), v.shape[2], k.shape[3], v.shape[3], dtype=torch.float32)
 
 
-@torch.library.custom_op("seqmix::delta_rule", mutates_args=())
+@custom_op("seqmix::delta_rule")
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -46,11 +46,10 @@ def _forward(
 def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     from seqmix.ops.kernels.delta.passes import new_saved
 
-    state = _new_state(k, v, rest[-1])
-    return v.new_empty(v.shape), state, *new_saved(k, v, state.shape[0])
+    return v.new_empty(v.shape), _new_state(k, v, rest[-1]), *new_saved(k, v, rest[-1])
 
 
-@torch.library.custom_op("seqmix::delta_rule_backward", mutates_args=())
+@custom_op("seqmix::delta_rule_backward")
 def _backward(
     q: Tensor,
     k: Tensor,
@@ -75,8 +74,7 @@ def _backward(
 
 @_backward.register_fake
 def _(*arguments: Any) -> list[Tensor]:
-    _, k, v, *_ = arguments
-    return [*(x.new_empty(x.shape) for x in arguments[:5] if x is not None), _new_state(k, v, arguments[8])]
+    return [x.new_empty(x.shape) for x in (*arguments[:5], arguments[6]) if x is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -91,11 +89,11 @@ def _differentiate(
 ) -> tuple[Tensor | None, ...]:
     q, k, v, beta, g, initial_state, cu_seqlens, *saved = ctx.saved_tensors
     d_out = torch.zeros_like(v) if d_out is None else d_out
-    *gradients, d_initial = _backward(
+    gradients = _backward(
         q, k, v, beta, g, ctx.scale, initial_state, ctx.normalize_qk, cu_seqlens, saved, d_out, d_final
     )
     dg = None if g is None else gradients[4]
-    return *gradients[:4], dg, None, None if initial_state is None else d_initial, None, None
+    return *gradients[:4], dg, None, None if initial_state is None else gradients[-1], None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from seqmix.ops.fused.op import custom_op
 
-@torch.library.custom_op("seqmix::rms_norm", mutates_args=())
+
+@custom_op("seqmix::rms_norm")
 def rms_norm(x: Tensor, weight: Tensor, gate: Tensor | None, eps: float) -> Tensor:
     from seqmix.ops.kernels import norm
     from seqmix.ops.kernels.launch import on_device
@@ -20,7 +21,7 @@ def _(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@torch.library.custom_op("seqmix::rms_norm_backward", mutates_args=())
+@custom_op("seqmix::rms_norm_backward")
 def _backward(x: Tensor, weight: Tensor, gate: Tensor | None, eps: float, d_out: Tensor) -> list[Tensor]:
     from seqmix.ops.kernels import norm
     from seqmix.ops.kernels.launch import on_device

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from seqmix.ops.fused.op import custom_op
 
-@torch.library.custom_op("seqmix::rotate", mutates_args=())
+
+@custom_op("seqmix::rotate")
 def rotate(x: Tensor, positions: Tensor, frequencies: Tensor, gain: float, stream: Tensor | None) -> Tensor:
     from seqmix.ops.kernels import rotation
     from seqmix.ops.kernels.launch import on_device
@@ -20,7 +21,7 @@ def _(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@torch.library.custom_op("seqmix::rotate_backward", mutates_args=())
+@custom_op("seqmix::rotate_backward")
 def _backward(
     d_out: Tensor,
     positions: Tensor,

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seqmix.ops.kernels.decay import running_sum
-from seqmix.ops.kernels.delta.layout import chunk_span
+from seqmix.ops.kernels.delta.layout import chunk_span, clear_rows
 from seqmix.ops.kernels.householder import solve
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
@@ -86,19 +86,24 @@ def chunk_forward(
     g: Pointer,
     spans: Pointer,
     chunks: tl.tuple,
+    out: Pointer,
     scale: Scalar,
+    length: Scalar,
     heads: Scalar,
     shared: Scalar,
     NORMALIZE: tl.constexpr,
     K: tl.constexpr,
+    V: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """One slot of one value head."""
+    """One slot of one value head. Of ``out`` it writes only the padding, which no scan reaches."""
     head, slot = program(heads)
     index = slot * heads + head
-    start, live = chunk_span(spans, slot, CHUNK)
-    row = start * heads + head
+    start, tokens = chunk_span(spans, slot, length, CHUNK)
+    row, live = start * heads + head, tl.arange(0, CHUNK) < tokens
+    if spans is not None and tokens < 0:
+        clear_rows(out, row, heads, tl.arange(0, CHUNK) < -tokens, V)
     keys = load_rows(k, row // shared, heads // shared, live, K)
     queries = load_rows(q, row // shared, heads // shared, live, K)
     strength = load_scalars(beta, row, heads, live)

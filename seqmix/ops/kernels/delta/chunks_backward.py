@@ -11,6 +11,7 @@ along the sequence. So with a gate ``S`` comes in float16, with a scale for each
 bfloat16.
 """
 
+import triton
 import triton.language as tl
 
 from seqmix.ops.kernels.delta.chunks import (
@@ -26,12 +27,13 @@ from seqmix.ops.kernels.delta.chunks import (
     fade_of,
     reciprocal_length,
 )
-from seqmix.ops.kernels.delta.layout import chunk_span
+from seqmix.ops.kernels.delta.layout import chunk_span, clear_rows
 from seqmix.ops.kernels.householder import solve_backward
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     Pointer,
     Scalar,
+    Tile,
     cells,
     diagonal,
     lag,
@@ -44,6 +46,18 @@ from seqmix.ops.kernels.tiles import (
 )
 
 
+@triton.jit
+def _clear(
+    gradients: tl.tuple, row: Scalar, heads: Scalar, padding: Tile, K: tl.constexpr, V: tl.constexpr
+) -> None:
+    clear_rows(gradients.q, row, heads, padding, K)
+    clear_rows(gradients.k, row, heads, padding, K)
+    clear_rows(gradients.v, row, heads, padding, V)
+    clear_rows(gradients.beta, row, heads, padding, 1)
+    if gradients.g is not None:
+        clear_rows(gradients.g, row, heads, padding, 1)
+
+
 @kernel
 def chunk_backward(
     inputs: tl.tuple,
@@ -52,6 +66,7 @@ def chunk_backward(
     d_out: Pointer,
     factors: Pointer,
     spans: Pointer,
+    length: Scalar,
     heads: Scalar,
     shared: Scalar,
     K: tl.constexpr,
@@ -67,10 +82,11 @@ def chunk_backward(
     DTYPE: tl.constexpr = scanned.d_states.dtype.element_ty
     head, slot = program(heads)
     index = slot * heads + head
-    start, live = chunk_span(spans, slot, CHUNK)
-    if tl.load(spans + 2 * slot + 1) <= 0:
+    start, tokens = chunk_span(spans, slot, length, CHUNK)
+    row, live = start * heads + head, tl.arange(0, CHUNK) < tokens
+    if spans is not None and tokens <= 0:
+        _clear(gradients, row, heads, tl.arange(0, CHUNK) < -tokens, K, V)
         return
-    row = start * heads + head
     key_row, key_heads = row // shared, heads // shared
 
     prefetch_rows(d_out, row, heads, live, V)

@@ -1,8 +1,11 @@
 """How sequences are cut into chunks.
 
-A batch is treated as one row of packed sequences, each of which starts a chunk. A sequence's chunks take
-consecutive slots from ``first_slot``, a closed form that needs no running sum and leaves at most one slot
-spare for each sequence.
+Every sequence starts a chunk, and its chunks take consecutive slots. In a dense batch each row takes the same
+number, so nothing is listed and ``boundaries`` and ``spans`` are None.
+
+In a packed row a sequence's first slot is a closed form of its first token, which needs no running sum and
+leaves at most one slot spare for each sequence. The padding takes slots like one more sequence, and the chunk
+kernels write its zeros.
 """
 
 from typing import NamedTuple
@@ -12,87 +15,93 @@ import triton.language as tl
 from torch import Tensor
 
 from seqmix.ops.kernels.launch import kernel, launch
-from seqmix.ops.kernels.settings import ROWS, VECTOR
-from seqmix.ops.kernels.tiles import Pointer, Scalar, cells
+from seqmix.ops.kernels.settings import VECTOR
+from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, store_rows
 
 
 class Sizes(NamedTuple):
     """The run-time sizes that the kernels take, in this order."""
 
-    length: int  # of the whole batch
+    length: int  # of one row
     heads: int  # value heads
     shared: int  # value heads for each key head
 
 
-def slot_count(length: int, sequences: int, chunk: int) -> int:
-    return (length + (chunk - 1) * sequences) // chunk
+def slot_count(batch: int, length: int, boundaries: Tensor | None, chunk: int) -> int:
+    if boundaries is None:
+        return batch * ((length + chunk - 1) // chunk)
+    return (length + (chunk - 1) * boundaries.shape[0]) // chunk
+
+
+@triton.jit
+def _boundary(boundaries: Pointer, sequence: Scalar, length: Scalar) -> Scalar:
+    """A sequence's first token. It lies in range whatever the boundaries hold."""
+    token = tl.minimum(tl.maximum(tl.load(boundaries + sequence), 0), length)
+    return tl.where(sequence == 0, 0, token).to(tl.int64)
+
+
+@triton.jit
+def _first_slot(start: Scalar, sequence: Scalar, CHUNK: tl.constexpr) -> Scalar:
+    return (start + (CHUNK - 1) * sequence) // CHUNK
 
 
 @triton.jit
 def sequence_span(boundaries: Pointer, sequence: Scalar, length: Scalar, CHUNK: tl.constexpr) -> tl.tuple:
-    """A sequence's first slot, first token and end. They lie in range whatever the boundaries hold."""
-    start = tl.minimum(tl.maximum(tl.load(boundaries + sequence), 0), length).to(tl.int64)
-    end = tl.minimum(tl.load(boundaries + sequence + 1), length).to(tl.int64)
-    return (start + (CHUNK - 1) * sequence) // CHUNK, start, end
+    """A sequence's first slot, first token and end."""
+    if boundaries is None:
+        first_slot, start, end = sequence * tl.cdiv(length, CHUNK), sequence * length, (sequence + 1) * length
+    else:
+        start, end = _boundary(boundaries, sequence, length), _boundary(boundaries, sequence + 1, length)
+        first_slot = _first_slot(start, sequence, CHUNK)
+    return first_slot, start, end
 
 
 @triton.jit
-def chunk_span(spans: Pointer, slot: Scalar, CHUNK: tl.constexpr) -> tl.tuple:
-    """A slot's first token, and which of its rows hold one."""
-    return tl.load(spans + 2 * slot).to(tl.int64), tl.arange(0, CHUNK) < tl.load(spans + 2 * slot + 1)
+def chunk_span(spans: Pointer, slot: Scalar, length: Scalar, CHUNK: tl.constexpr) -> tl.tuple:
+    """A slot's first token, and how many its sequence has from there on: negated in the padding."""
+    if spans is None:
+        each = tl.cdiv(length, CHUNK)
+        sequence, before = slot.to(tl.int32) // each, slot.to(tl.int32) % each * CHUNK
+        start, tokens = sequence.to(tl.int64) * length + before, length - before
+    else:
+        start, tokens = tl.load(spans + 2 * slot).to(tl.int64), tl.load(spans + 2 * slot + 1)
+    return start, tokens
+
+
+@triton.jit
+def clear_rows(base: Pointer, row: Scalar, step: Scalar, rows: Tile, WIDTH: tl.constexpr) -> None:
+    store_rows(base, row, step, rows, WIDTH, tl.zeros([rows.shape[0], WIDTH], base.dtype.element_ty))
 
 
 @kernel
 def _list_chunks(
-    boundaries: Pointer, spans: Pointer, length: Scalar, CHUNK: tl.constexpr, TILE: tl.constexpr
+    boundaries: Pointer,
+    spans: Pointer,
+    sequences: Scalar,
+    length: Scalar,
+    CHUNK: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    first_slot, start, end = sequence_span(boundaries, tl.program_id(0).to(tl.int64), length, CHUNK)
-    for done in range(0, tl.cdiv(end - start, CHUNK), TILE):
-        chunk = done + tl.arange(0, TILE)
-        token = start + chunk * CHUNK
-        tl.store(spans + 2 * (first_slot + chunk), token, token < end)
-        tl.store(spans + 2 * (first_slot + chunk) + 1, end - token, token < end)
+    sequence = tl.program_id(0).to(tl.int64)
+    padding = sequence == sequences
+    start = _boundary(boundaries, sequence, length)
+    end = tl.where(padding, length, _boundary(boundaries, tl.minimum(sequence + 1, sequences), length))
+    first_slot, next_slot = _first_slot(start, sequence, CHUNK), _first_slot(end, sequence + 1, CHUNK)
+    for done in range(first_slot, next_slot, TILE):
+        slot = done + tl.arange(0, TILE)
+        token = tl.minimum(start + (slot - first_slot) * CHUNK, end)
+        tl.store(spans + 2 * slot, token, slot < next_slot)
+        tl.store(spans + 2 * slot + 1, tl.where(padding, token - end, end - token), slot < next_slot)
 
 
 def list_chunks(boundaries: Tensor, spans: Tensor, length: int, chunk: int) -> None:
-    """Fill the zeroed ``spans [slots, 2]``: each chunk's first token, and how many its sequence has left."""
+    """Fill ``spans [slots, 2]`` with what ``chunk_span`` returns. A spare slot has 0 tokens."""
+    sequences = boundaries.shape[0] - 1
     launch(
-        _list_chunks, len(boundaries) - 1, VECTOR, boundaries, spans, length, CHUNK=chunk, TILE=VECTOR.tile
+        _list_chunks,
+        sequences + 1,
+        VECTOR,
+        *(boundaries, spans, sequences, length),
+        CHUNK=chunk,
+        TILE=VECTOR.tile,
     )
-
-
-@kernel
-def _clear_padding(
-    x: Pointer,
-    boundaries: Pointer,
-    sequences: Scalar,
-    length: Scalar,
-    heads: Scalar,
-    WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    rows = length.to(tl.int64) * heads
-    first = tl.maximum(tl.load(boundaries + sequences), 0).to(tl.int64) * heads
-    for row in range(first + tl.program_id(0) * TILE, rows, tl.num_programs(0) * TILE):
-        tl.store(cells(x + row * WIDTH, WIDTH, TILE, WIDTH), 0.0, (row + tl.arange(0, TILE) < rows)[:, None])
-
-
-def new_rows(like: Tensor, heads: int, cu_seqlens: Tensor | None) -> Tensor:
-    """Room for a result like ``like`` with ``heads`` heads. Padding is 0, since no chunk covers it."""
-    batch, length, _, width = like.shape
-    x = like.new_empty(batch, length, heads, width)
-    if cu_seqlens is not None:
-        programs = min(triton.cdiv(length * heads, 8 * ROWS.tile), 1024)
-        launch(
-            _clear_padding,
-            programs,
-            ROWS,
-            x,
-            cu_seqlens,
-            len(cu_seqlens) - 1,
-            length,
-            heads,
-            WIDTH=width,
-            TILE=ROWS.tile,
-        )
-    return x

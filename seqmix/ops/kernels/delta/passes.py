@@ -17,11 +17,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from seqmix.ops.kernels import settings
 from seqmix.ops.kernels.delta.chunks import FACTORS, Chunks, chunk_forward
 from seqmix.ops.kernels.delta.chunks_backward import chunk_backward, gather
-from seqmix.ops.kernels.delta.layout import Sizes, list_chunks, new_rows, slot_count
+from seqmix.ops.kernels.delta.layout import Sizes, list_chunks, slot_count
 from seqmix.ops.kernels.delta.scan import scan_backward, scan_forward
 from seqmix.ops.kernels.delta.settings import delta_formats, delta_settings
 from seqmix.ops.kernels.delta.split import chain, part_count
 from seqmix.ops.kernels.launch import by_row, describe, launch, trim, widen
+from seqmix.ops.kernels.settings import Card, Formats
 
 
 class Inputs(NamedTuple):
@@ -44,20 +45,26 @@ class Scanned(NamedTuple):
     solved: Tensor  # [B, T, HV, V] F
 
 
-def new_saved(k: Tensor, v: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def new_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, ...]:
     """Room for what the forward leaves to the backward: ``Chunks``, their spans, and the parts' summaries."""
     card = settings.card_of(k.device)
-    formats = delta_formats(card, k.dtype, k.shape[-1], v.shape[-1])
-    length, heads, chunk = v.shape[0] * v.shape[1], v.shape[2], formats.chunk
-    slots = slot_count(length, sequences, chunk)
-    parts = part_count(card, formats, length, sequences, heads)
+    return _new_saved(card, delta_formats(card, k.dtype, k.shape[-1], v.shape[-1]), v, cu_seqlens)
+
+
+def _new_saved(
+    card: Card, formats: Formats, v: Tensor, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    (batch, length, heads, _), chunk = v.shape, formats.chunk
+    sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    slots = slot_count(batch, length, cu_seqlens, chunk)
+    parts = part_count(card, formats, batch * length, sequences, heads)
     summary = formats.key_size, formats.value_size + formats.key_size
     return (
-        k.new_empty(slots, heads, chunk, chunk, dtype=formats.bounded),
-        k.new_empty(slots, heads, chunk, chunk, dtype=formats.unbounded),
-        k.new_empty(slots, heads, FACTORS.value, chunk, dtype=torch.float32),
-        k.new_zeros(slots, 2, dtype=torch.int32),
-        k.new_empty(sequences, parts if parts > 1 else 0, heads, *summary, dtype=torch.float32),
+        v.new_empty((slots, heads, chunk, chunk), dtype=formats.bounded),
+        v.new_empty((slots, heads, chunk, chunk), dtype=formats.unbounded),
+        v.new_empty((slots, heads, FACTORS.value, chunk), dtype=torch.float32),
+        v.new_empty((0 if cu_seqlens is None else slots, 2), dtype=torch.int32),
+        v.new_empty((sequences, parts if parts > 1 else 0, heads, *summary), dtype=torch.float32),
     )
 
 
@@ -84,19 +91,15 @@ class DeltaCall:
     ) -> None:
         self.given = Inputs(q, k, v, beta, g)
         self.scale, self.normalize = scale, normalize_qk
-        card = settings.card_of(q.device)
-        self.formats = formats = delta_formats(card, q.dtype, k.shape[-1], v.shape[-1])
+        self.card = card = settings.card_of(q.device)
+        (batch, length, heads, value_size), (_, _, key_heads, key_size) = v.shape, k.shape
+        self.formats = formats = delta_formats(card, q.dtype, key_size, value_size)
         self.settings = delta_settings(card, formats)
-        batch, length, heads, _ = v.shape
-        self.sizes = Sizes(batch * length, heads, heads // k.shape[2])
+        self.sizes, self.state_shape = Sizes(length, heads, heads // key_heads), (key_size, value_size)
         self.constants = {"K": formats.key_size, "V": formats.value_size, "PRECISION": formats.precision}
 
-        self.cu_seqlens = None if cu_seqlens is None else widen(cu_seqlens.int())
-        if self.cu_seqlens is None:
-            self.boundaries = torch.arange(0, batch * length + 1, length, dtype=torch.int32, device=q.device)
-        else:
-            self.boundaries = self.cu_seqlens
-        self.sequences = self.boundaries.shape[0] - 1
+        self.boundaries = None if cu_seqlens is None else widen(cu_seqlens.int())
+        self.sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
         self.inputs = Inputs(
             widen(q, formats.key_size),
             widen(k, formats.key_size),
@@ -108,47 +111,45 @@ class DeltaCall:
 
     def forward(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The output and the final state, followed by ``new_saved``."""
-        saved = new_saved(self.given.k, self.given.v, self.sequences)
-        chunks, spans, summaries = Chunks(*saved[:3]), *saved[3:]
+        saved = _new_saved(self.card, self.formats, self.given.v, self.boundaries)
+        chunks, spans, summaries = self._unpack(saved)
         q, k, v, beta, g = self.inputs
-        list_chunks(self.boundaries, spans, self.sizes.length, self.formats.chunk)
+        out = torch.empty_like(v)
+        if self.boundaries is not None:
+            list_chunks(self.boundaries, saved[3], self.sizes.length, self.formats.chunk)
         launch(
             chunk_forward,
-            spans.shape[0] * self.sizes.heads,
+            chunks.factors.shape[0] * self.sizes.heads,
             self.settings.chunks,
-            *(q, k, beta, g, spans, chunks, self.scale, self.sizes.heads, self.sizes.shared),
+            *(q, k, beta, g, spans, chunks, None if spans is None else out, self.scale, *self.sizes),
             NORMALIZE=self.normalize,
-            K=self.formats.key_size,
             CHUNK=self.formats.chunk,
-            PRECISION=self.formats.precision,
+            **self.constants,
         )
         parts = max(summaries.shape[1], 1)
         if parts > 1:
             self._scan(chunks, parts, None, final=summaries)
-        out, final = new_rows(v, self.sizes.heads, self.cu_seqlens), self._new_states(parts)
+        final = self._new_states(parts)
         self._scan(chunks, parts, self._chain(summaries, self.initial), final=final, out=out)
-        return trim(out, self.given.v), self._one_part(final, -1), *saved
+        return trim(out, self.given.v), self._one_part(final, parts, parts - 1), *saved
 
     def backward(self, d_out: Tensor, d_final: Tensor | None, *saved: Tensor) -> list[Tensor]:
-        """The gradients of q, k, v, beta and, if there is one, g; then that of the initial state."""
-        chunks, spans, summaries = Chunks(*saved[:3]), *saved[3:]
+        """The gradients of q, k, v, beta and, of g and the initial state, those that were given."""
+        chunks, spans, summaries = self._unpack(saved)
         (q, k, v, beta, g), formats, heads = self.inputs, self.formats, self.sizes.heads
-        d_out, d_final = widen(d_out, formats.value_size), self._as_state(d_final)
-        dq, dk, dv = (new_rows(x, heads, self.cu_seqlens) for x in (q, k, v))
-        scanned = self._new_scanned(spans.shape[0], dq, dv)
-        parts = max(summaries.shape[1], 1)
-        self._scan(chunks, parts, self._chain(summaries, self.initial), scanned=scanned)
-        if parts > 1:
-            d_final = self._chain(summaries, d_final, self._scan_back(chunks, parts, d_out, None, None))
-        d_initial = self._one_part(self._scan_back(chunks, parts, d_out, d_final, scanned), 0)
+        d_out, slots = widen(d_out, formats.value_size), chunks.factors.shape[0]
+        dq, dv = v.new_empty((*beta.shape, formats.key_size)), torch.empty_like(v)
+        scanned = self._new_scanned(slots, dq, dv)
+        d_initial = self._scan_both_ways(chunks, summaries, d_out, self._as_state(d_final), scanned)
 
-        gradients = Inputs(dq, dk, dv, torch.zeros_like(beta), None if g is None else torch.zeros_like(g))
+        dk = torch.empty_like(dq)
+        gradients = Inputs(dq, dk, dv, torch.empty_like(beta), None if g is None else torch.empty_like(g))
         setting = self.settings.chunks_backward
         launch(
             chunk_backward,
-            spans.shape[0] * heads,
+            slots * heads,
             setting,
-            *(self.inputs, scanned, gradients, d_out, chunks.factors, spans, heads, self.sizes.shared),
+            *(self.inputs, scanned, gradients, d_out, chunks.factors, spans, *self.sizes),
             CHUNK=formats.chunk,
             TILE=setting.tile,
             **self.constants,
@@ -156,20 +157,37 @@ class DeltaCall:
         del scanned
         gradients = gradients._replace(q=self._gather(q, dq), k=self._gather(k, dk))
         pairs = zip(gradients, self.given, strict=True)
-        return [*(trim(dx, x) for dx, x in pairs if dx is not None and x is not None), d_initial]
+        return [*(trim(dx, x) for dx, x in pairs if dx is not None and x is not None), *d_initial]
+
+    def _unpack(self, saved: tuple[Tensor, ...]) -> tuple[Chunks, Tensor | None, Tensor]:
+        return Chunks(*saved[:3]), None if self.boundaries is None else saved[3], saved[4]
+
+    def _scan_both_ways(
+        self, chunks: Chunks, summaries: Tensor, d_out: Tensor, d_final: Tensor | None, scanned: Scanned
+    ) -> list[Tensor]:
+        """Fill ``scanned``, and return the gradient of the initial state if there is one."""
+        parts = max(summaries.shape[1], 1)
+        self._scan(chunks, parts, self._chain(summaries, self.initial), scanned=scanned)
+        if parts > 1:
+            offsets = self._new_states(parts)
+            self._scan_back(chunks, parts, d_out, None, offsets, None)
+            d_final = self._chain(summaries, d_final, offsets)
+        d_initial = None if self.initial is None else self._new_states(parts)
+        self._scan_back(chunks, parts, d_out, d_final, d_initial, scanned)
+        return [] if d_initial is None else [self._one_part(d_initial, parts, 0)]
 
     def _as_state(self, x: Tensor | None) -> Tensor | None:
         return None if x is None else widen(x, self.formats.key_size, self.formats.value_size)
 
-    def _one_part(self, states: Tensor, part: int) -> Tensor:
+    def _one_part(self, states: Tensor, parts: int, part: int) -> Tensor:
         """Each sequence's state at one of its parts, in the caller's head sizes."""
-        state = states[:, part, :, : self.given.k.shape[-1], : self.given.v.shape[-1]]
-        return (
-            state if state.numel() == states.numel() else state.clone(memory_format=torch.contiguous_format)
-        )
+        key_size, value_size = self.state_shape
+        if parts == 1 and states.shape[2:] == self.state_shape:
+            return states
+        return states[part::parts, :, :key_size, :value_size].clone(memory_format=torch.contiguous_format)
 
     def _new_states(self, parts: int) -> Tensor:
-        shape = self.sequences, parts, self.sizes.heads, self.formats.key_size, self.formats.value_size
+        shape = self.sequences * parts, self.sizes.heads, self.formats.key_size, self.formats.value_size
         return self.inputs.beta.new_empty(shape)
 
     def _new_scanned(self, slots: int, dq: Tensor, dv: Tensor) -> Scanned:
@@ -192,11 +210,17 @@ class DeltaCall:
         layout = _ragged_layout(x.shape[2] * x.shape[3], x.dtype)
         return describe(x, layout.shape, layout.strides, [1, 1, self.formats.chunk, columns])
 
-    def _streams(self, chunks: Chunks, values: Tensor, tile: int) -> tuple[TensorDescriptor, ...]:
+    def _streams(
+        self, chunks: Chunks, values: Tensor, tile: int, reads: bool = True
+    ) -> tuple[TensorDescriptor | None, ...]:
+        """What a scan loads. Descriptors cost host time, so q and the scores come only if it ``reads``."""
+        key_size, chunk = self.formats.key_size, self.formats.chunk
         return (
-            *(self._by_token(x, self.formats.key_size) for x in (self.inputs.q, self.inputs.k)),
+            self._by_token(self.inputs.q, key_size) if reads else None,
+            self._by_token(self.inputs.k, key_size),
             self._by_token(values, tile),
-            *(by_row(x, self.formats.chunk) for x in chunks[:2]),
+            by_row(chunks.mixing, chunk),
+            by_row(chunks.scores, chunk) if reads else None,
             by_row(chunks.factors, 1),
         )
 
@@ -211,7 +235,7 @@ class DeltaCall:
     ) -> None:
         setting = self.settings.scan
         width = self.formats.value_size if final is None else final.shape[-1]
-        streams = self._streams(chunks, self.inputs.v, setting.tile)
+        streams = self._streams(chunks, self.inputs.v, setting.tile, reads=out is not None)
         results: list[Any] = [None if out is None else self._by_token(out, setting.tile), None, None, None]
         if scanned is not None:
             states, updates = (
@@ -232,10 +256,15 @@ class DeltaCall:
         )
 
     def _scan_back(
-        self, chunks: Chunks, parts: int, d_out: Tensor, d_final: Tensor | None, scanned: Scanned | None
-    ) -> Tensor:
-        """The gradient of the state at each part's start."""
-        setting, d_initial = self.settings.scan_backward, self._new_states(parts)
+        self,
+        chunks: Chunks,
+        parts: int,
+        d_out: Tensor,
+        d_final: Tensor | None,
+        d_initial: Tensor | None,
+        scanned: Scanned | None,
+    ) -> None:
+        setting = self.settings.scan_backward
         streams, results = self._streams(chunks, d_out, setting.tile), [None, None]
         if scanned is not None:
             results = [by_row(scanned.d_states, setting.tile), self._by_token(scanned.solved, setting.tile)]
@@ -249,7 +278,6 @@ class DeltaCall:
             STAGES=setting.stages,
             **self.constants,
         )
-        return d_initial
 
     def _chain(self, summaries: Tensor, state: Tensor | None, offsets: Tensor | None = None) -> Tensor | None:
         """One ``state`` for each sequence made one for each part; see ``chain``."""

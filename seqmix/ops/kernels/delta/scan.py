@@ -165,7 +165,7 @@ def scan_backward(
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Write ``d_initial`` and, if they are given, the gradient of each chunk's outgoing state, and F."""
+    """Write whichever are given of: ``d_initial``, the gradient of each chunk's outgoing state, and F."""
     tile, sequence_head = program(V // TILE)
     channel, head = tile * TILE, (sequence_head % heads).to(tl.int32)
     first_slot, tokens, start = _part(boundaries, sequence_head, length, heads, parts, CHUNK)
@@ -195,4 +195,5 @@ def scan_backward(
         d_state = product(_factor(factor_rows, index, READ) * upstream, queries, d_state, PRECISION)
         d_state = product(erase * f, keys, d_state, PRECISION)
 
-    tl.store(state_cells(d_initial, sequence_head, channel, K, V, TILE), d_state)
+    if d_initial is not None:
+        tl.store(state_cells(d_initial, sequence_head, channel, K, V, TILE), d_state)

@@ -22,11 +22,13 @@ _MAX_PARTS = 32
 def part_count(card: Card, formats: Formats, length: int, sequences: int, heads: int) -> int:
     """Splitting more than doubles the work, so it pays only when most of the card would sit idle."""
     room = card.multiprocessors * _CHANNELS // (sequences * heads * formats.value_size)
+    if room < 3:
+        return 1
     parts = torch.sym_min(room, length // (sequences * formats.chunk * _MIN_CHUNKS))
     transition_fits = formats.key_size * formats.bounded.itemsize <= 256
     # [B | A] is scanned in whole tiles.
     whole_tiles = formats.key_size % delta_settings(card, formats).scan.tile == 0
-    splits = transition_fits and whole_tiles and room >= 3 and parts > 1
+    splits = transition_fits and whole_tiles and parts > 1
     return torch.sym_min(parts, _MAX_PARTS) if splits else 1
 
 
