@@ -51,7 +51,8 @@ def _clear(
     gradients: tl.tuple, row: Scalar, heads: Scalar, padding: Tile, K: tl.constexpr, V: tl.constexpr
 ) -> None:
     clear_rows(gradients.q, row, heads, padding, K)
-    clear_rows(gradients.k, row, heads, padding, K)
+    if gradients.k is not None:
+        clear_rows(gradients.k, row, heads, padding, K)
     clear_rows(gradients.v, row, heads, padding, V)
     clear_rows(gradients.beta, row, heads, padding, 1)
     if gradients.g is not None:
@@ -77,7 +78,8 @@ def chunk_backward(
 ) -> None:
     """One slot of one value head, ``TILE`` key channels at a time.
 
-    The gradients of q and k are per value head and take the lengths as fixed; ``gather`` finishes them.
+    The gradients of q and k are per value head and take the lengths as fixed; ``gather`` finishes them. If it
+    is to, ``gradients.k`` is None, and that gradient goes over the first rows of the chunk's ``dS'``.
     """
     DTYPE: tl.constexpr = scanned.d_states.dtype.element_ty
     head, slot = program(heads)
@@ -156,9 +158,12 @@ def chunk_backward(
             from_here -= beta * recalled
             before += tl.sum(d_k * keys, 1)
         d_k = tl.dot(d_gram, keys, d_k - beta[:, None] * d_recalled, PRECISION)
-        store_rows(
-            gradients.k + column, row, heads, live, K, tl.dot(tl.trans(d_scores), queries, d_k, PRECISION)
-        )
+        d_k = tl.dot(tl.trans(d_scores), queries, d_k, PRECISION)
+        if gradients.k is None:
+            tl.debug_barrier()
+            store_rows(scanned.d_states + column, index * V, 1, live, K, d_k)
+        else:
+            store_rows(gradients.k + column, row, heads, live, K, d_k)
 
     store_scalars(gradients.beta, row, heads, live, d_beta)
     if inputs.g is not None:
@@ -171,21 +176,36 @@ def gather(
     x: Pointer,
     partial: Pointer,
     dx: Pointer,
-    count: Scalar,
+    spans: Pointer,
+    length: Scalar,
+    heads: Scalar,
     shared: Scalar,
     NORMALIZE: tl.constexpr,
+    SLOT_ROWS: tl.constexpr,
     K: tl.constexpr,
+    CHUNK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Sum the gradient of q or k over a key head's value heads, and take it through the normalisation."""
-    row = tl.program_id(0).to(tl.int64) * TILE
-    live = row + tl.arange(0, TILE) < count
+    """Sum the gradient of q or k over a key head's value heads, and take it through the normalisation.
+
+    ``partial`` runs by token, or with ``SLOT_ROWS`` has that many rows for each slot and value head.
+    """
+    key_heads = heads // shared
+    key_head, piece = program(key_heads)
+    slot, before = piece // (CHUNK // TILE), (piece % (CHUNK // TILE) * TILE).to(tl.int32)
+    start, tokens = chunk_span(spans, slot, length, CHUNK)
+    live, owned = before + tl.arange(0, TILE) < tokens, before + tl.arange(0, TILE) < tl.abs(tokens)
+    row = (start + before) * key_heads + key_head
     total = tl.zeros([TILE, K], tl.float32)
     for member in range(shared):
-        total += load_rows(partial, row * shared + member, shared, live, K)
+        if SLOT_ROWS is None:
+            total += load_rows(partial, row * shared + member, heads, live, K)
+        else:
+            total += load_rows(
+                partial, (slot * heads + key_head * shared + member) * SLOT_ROWS + before, 1, live, K
+            )
     if NORMALIZE:
-        # Rows with no gradient are not read: they include the padding, which may hold anything.
-        vectors = load_rows(x, row, 1, tl.max(tl.abs(total), 1) != 0, K)
+        vectors = load_rows(x, row, key_heads, live, K)
         direction = vectors * reciprocal_length(vectors)[:, None]
         total -= direction * tl.sum(direction * total, 1)[:, None]
-    store_rows(dx, row, 1, live, K, total)
+    store_rows(dx, row, key_heads, owned, K, total)

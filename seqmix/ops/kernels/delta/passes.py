@@ -8,7 +8,6 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
@@ -26,10 +25,20 @@ from seqmix.ops.kernels.settings import Card, Formats
 
 
 class Inputs(NamedTuple):
-    """The inputs that vary along time, or their gradients."""
+    """The inputs that vary along time."""
 
     q: Tensor
     k: Tensor
+    v: Tensor
+    beta: Tensor
+    g: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """Where ``chunk_backward`` writes."""
+
+    q: Tensor
+    k: Tensor | None
     v: Tensor
     beta: Tensor
     g: Tensor | None
@@ -142,8 +151,9 @@ class DeltaCall:
         scanned = self._new_scanned(slots, dq, dv)
         d_initial = self._scan_both_ways(chunks, summaries, d_out, self._as_state(d_final), scanned)
 
-        dk = torch.empty_like(dq)
-        gradients = Inputs(dq, dk, dv, torch.empty_like(beta), None if g is None else torch.empty_like(g))
+        gathers = self.sizes.shared > 1 or self.normalize
+        dk, dg = None if gathers else torch.empty_like(k), None if g is None else torch.empty_like(g)
+        gradients = Gradients(dq, dk, dv, torch.empty_like(beta), dg)
         setting = self.settings.chunks_backward
         launch(
             chunk_backward,
@@ -154,8 +164,11 @@ class DeltaCall:
             TILE=setting.tile,
             **self.constants,
         )
-        del scanned
-        gradients = gradients._replace(q=self._gather(q, dq), k=self._gather(k, dk))
+        if gathers:
+            d_states = scanned.d_states
+            del scanned, dq
+            gradients = gradients._replace(q=self._gather(q, gradients.q, spans, slots, None))
+            gradients = gradients._replace(k=self._gather(k, d_states, spans, slots, formats.value_size))
         pairs = zip(gradients, self.given, strict=True)
         return [*(trim(dx, x) for dx, x in pairs if dx is not None and x is not None), *d_initial]
 
@@ -296,17 +309,19 @@ class DeltaCall:
         )
         return starts
 
-    def _gather(self, x: Tensor, partial: Tensor) -> Tensor:
-        if self.sizes.shared == 1 and not self.normalize:
-            return partial
-        dx, rows, setting = torch.empty_like(x), x.numel() // x.shape[-1], settings.ROWS
+    def _gather(
+        self, x: Tensor, partial: Tensor, spans: Tensor | None, slots: int, slot_rows: int | None
+    ) -> Tensor:
+        dx, setting = torch.empty_like(x), settings.ROWS
         launch(
             gather,
-            triton.cdiv(rows, setting.tile),
+            slots * (self.formats.chunk // setting.tile) * x.shape[2],
             setting,
-            *(x, partial, dx, rows, self.sizes.shared),
+            *(x, partial, dx, spans, *self.sizes),
             NORMALIZE=self.normalize,
+            SLOT_ROWS=slot_rows,
             K=self.formats.key_size,
+            CHUNK=self.formats.chunk,
             TILE=setting.tile,
         )
         return dx
