@@ -28,22 +28,32 @@ from seqmix.ops.kernels.delta.chunks import (
     reciprocal_length,
 )
 from seqmix.ops.kernels.delta.layout import chunk_span, clear_rows
-from seqmix.ops.kernels.householder import solve_backward
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     Pointer,
     Scalar,
     Tile,
+    block,
     cells,
     diagonal,
     lag,
     load_rows,
     narrow,
+    prefetch_block,
     prefetch_rows,
     program,
     store_rows,
     store_scalars,
 )
+
+# The largest states that fit in the L2 cache for all running programs at once.
+_PREFETCHED = tl.constexpr(128 * 128)
+
+
+@triton.jit
+def _transposed(x: Tile) -> Tile:
+    """``x'`` in the register layout of ``x``. Triton would keep a plain transpose in shared memory."""
+    return tl.where(x == x, tl.trans(x), x)
 
 
 @triton.jit
@@ -65,18 +75,20 @@ def chunk_backward(
     scanned: tl.tuple,
     gradients: tl.tuple,
     d_out: Pointer,
-    factors: Pointer,
+    chunks: tl.tuple,
     spans: Pointer,
     length: Scalar,
     heads: Scalar,
     shared: Scalar,
+    NORMALIZE: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """One slot of one value head, ``TILE`` key channels at a time.
+    """One slot of one value head, ``TILE`` key channels at a time, or ``STEP`` for ``K K'``.
 
     The gradients of q and k are per value head and take the lengths as fixed; ``gather`` finishes them. If it
     is to, ``gradients.k`` is None, and that gradient goes over the first rows of the chunk's ``dS'``.
@@ -89,7 +101,7 @@ def chunk_backward(
     if spans is not None and tokens <= 0:
         _clear(gradients, row, heads, tl.arange(0, CHUNK) < -tokens, K, V)
         return
-    key_row, key_heads = row // shared, heads // shared
+    key_row, key_heads, factors = row // shared, heads // shared, chunks.factors
 
     prefetch_rows(d_out, row, heads, live, V)
     prefetch_rows(scanned.solved, row, heads, live, V)
@@ -98,6 +110,8 @@ def chunk_backward(
     prefetch_rows(inputs.k, key_row, key_heads, live, K)
     prefetch_rows(inputs.q, key_row, key_heads, live, K)
     prefetch_rows(factors, index * FACTORS, 1, tl.arange(0, 16) < FACTORS, CHUNK)
+    if inputs.g is not None:
+        prefetch_block(chunks.scores, index, CHUNK, CHUNK)
 
     f = load_rows(scanned.solved, row, heads, live, V)
     values = load_rows(inputs.v, row, heads, live, V).to(DTYPE)
@@ -107,29 +121,36 @@ def chunk_backward(
     d_beta = diagonal(tl.dot(f, tl.trans(values), None, PRECISION))
     tl.debug_barrier()  # dv and dq may take the places of F and U.
     store_rows(gradients.v, row, heads, live, V, beta[:, None] * f)
+    if V * K <= _PREFETCHED:
+        prefetch_block(scanned.states, index, V, K)
+        prefetch_block(scanned.d_states, index, V, K)
 
-    gram, scores = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
-    for column in range(0, K, TILE):
-        keys = load_rows(inputs.k + column, key_row, key_heads, live, K, TILE)
+    decay = chunk_decay(factors, index, inputs.g is not None, CHUNK)
+    if NORMALIZE:
+        decay *= tl.load(factor(factors, index, KEY, CHUNK))[None, :]
+    d_scores = tl.dot(upstream, tl.trans(updates), None, PRECISION)
+    if inputs.g is not None:
+        straddling = d_scores * tl.load(block(chunks.scores, index, CHUNK, CHUNK))
+    d_scores = narrow(d_scores * decay * tl.load(factor(factors, index, QUERY, CHUNK))[:, None], DTYPE)
+
+    # This is ``solve_backward``, but transposed after rounding, which takes half the registers.
+    d_n = tl.dot(f, tl.trans(updates), None, PRECISION) * decay
+    d_n = tl.where(lag(CHUNK) > 0, d_n * -tl.load(factor(factors, index, KEY, CHUNK))[:, None], 0.0)
+    gram = tl.zeros([CHUNK, CHUNK], tl.float32)
+    for column in range(0, K, STEP):
+        keys = load_rows(inputs.k + column, key_row, key_heads, live, K, STEP)
         gram = tl.dot(keys, tl.trans(keys), gram, PRECISION)
-        if inputs.g is not None:
-            queries = load_rows(inputs.q + column, key_row, key_heads, live, K, TILE)
-            scores = tl.dot(queries, tl.trans(keys), scores, PRECISION)
+    d_beta += tl.sum(d_n * gram, 1)
+    if inputs.g is not None:
+        straddling += beta[:, None] * (d_n * gram)
+        from_here = tl.sum(straddling - tl.trans(straddling), 1)
+    d_gram = narrow(beta[:, None] * d_n, DTYPE)
+    d_gram += tl.trans(d_gram)
+    d_scores_transposed = tl.trans(d_scores) if inputs.g is None else _transposed(d_scores)
 
-    key_scale = tl.load(factor(factors, index, KEY, CHUNK))
-    decay = chunk_decay(factors, index, inputs.g is not None, CHUNK) * key_scale[None, :]
-    d_scores = tl.dot(upstream, tl.trans(updates), None, PRECISION) * decay
-    d_scores *= tl.load(factor(factors, index, QUERY, CHUNK))[:, None]
-    straddling = d_scores * scores
-    d_scores = narrow(d_scores, DTYPE)
-    pairs = tl.dot(f, tl.trans(updates), None, PRECISION) * decay * key_scale[:, None]
-    d_gram, d_beta_solve = solve_backward(pairs, gram, beta)
-    d_beta += d_beta_solve
-    straddling = tl.where(lag(CHUNK) > 0, straddling + d_gram * gram, 0.0)
-    from_here, before = tl.sum(straddling, 1) - tl.sum(straddling, 0), tl.zeros([CHUNK], tl.float32)
-    d_gram = narrow(d_gram, DTYPE)
-
-    faded = tl.zeros([V], tl.float32)
+    if inputs.g is not None:
+        sizes = tl.load(scanned.state_sizes + index * V + tl.arange(0, V))
+        before, faded = tl.zeros([CHUNK], tl.float32), tl.zeros([V], tl.float32)
     for column in range(0, K, TILE):
         state_cells = cells(index * (V * K) + column, K, V, TILE)
         state = tl.load(scanned.states + state_cells)
@@ -137,7 +158,7 @@ def chunk_backward(
         keys = load_rows(inputs.k + column, key_row, key_heads, live, K, TILE).to(DTYPE)
         d_state = tl.load(scanned.d_states + state_cells)
         if inputs.g is not None:
-            state = state * tl.load(scanned.state_sizes + index * V + tl.arange(0, V))[:, None]
+            state = state * sizes[:, None]
             faded += tl.sum(state * d_state, 1)
             state = narrow(state, DTYPE)
 
@@ -158,16 +179,17 @@ def chunk_backward(
             from_here -= beta * recalled
             before += tl.sum(d_k * keys, 1)
         d_k = tl.dot(d_gram, keys, d_k - beta[:, None] * d_recalled, PRECISION)
-        d_k = tl.dot(tl.trans(d_scores), queries, d_k, PRECISION)
+        d_k = tl.dot(d_scores_transposed, queries, d_k, PRECISION)
         if gradients.k is None:
-            tl.debug_barrier()
+            # The product with dS has read these columns. A barrier here would stop the loop's pipelining.
             store_rows(scanned.d_states + column, index * V, 1, live, K, d_k)
         else:
             store_rows(gradients.k + column, row, heads, live, K, d_k)
 
     store_scalars(gradients.beta, row, heads, live, d_beta)
     if inputs.g is not None:
-        d_g = tl.sum(tl.where(lag(CHUNK) > 0, before[None, :], from_here[None, :]), 1)
+        earlier = tl.arange(0, CHUNK)[:, None] < tl.arange(0, CHUNK)[None, :]
+        d_g = tl.sum(tl.where(earlier, before[:, None], from_here[:, None]), 0)
         store_scalars(gradients.g, row, heads, live, d_g + tl.sum(faded) * fade_of(factors, index, CHUNK))
 
 

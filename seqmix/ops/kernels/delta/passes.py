@@ -154,14 +154,16 @@ class DeltaCall:
         gathers = self.sizes.shared > 1 or self.normalize
         dk, dg = None if gathers else torch.empty_like(k), None if g is None else torch.empty_like(g)
         gradients = Gradients(dq, dk, dv, torch.empty_like(beta), dg)
-        setting = self.settings.chunks_backward
+        setting = self.settings.chunks_backward if g is None else self.settings.gated_backward
         launch(
             chunk_backward,
             slots * heads,
             setting,
-            *(self.inputs, scanned, gradients, d_out, chunks.factors, spans, *self.sizes),
+            *(self.inputs, scanned, gradients, d_out, chunks, spans, *self.sizes),
             CHUNK=formats.chunk,
             TILE=setting.tile,
+            NORMALIZE=self.normalize,
+            STEP=min(setting.step, formats.key_size),
             **self.constants,
         )
         if gathers:

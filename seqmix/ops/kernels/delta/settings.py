@@ -11,6 +11,7 @@ from seqmix.ops.kernels.settings import ALL_REGISTERS, Card, Formats, Setting, f
 class DeltaSettings(NamedTuple):
     chunks: Setting
     chunks_backward: Setting
+    gated_backward: Setting
     scan: Setting
     scan_backward: Setting
     chain: Setting
@@ -28,16 +29,18 @@ def delta_settings(card: Card, formats: Formats) -> DeltaSettings:
     """A scan's tile is its share of the value channels."""
     if formats.bounded == torch.float32:
         small = Setting(8 if formats.key_size > 64 else 4, 1, 32, registers=ALL_REGISTERS)
-        return DeltaSettings(small, Setting(8, 1, 16, registers=ALL_REGISTERS), small, small, small)
+        backward = Setting(8, 1, 16, 16, ALL_REGISTERS)
+        return DeltaSettings(small, backward, backward, small, small, small)
     if card.capability != 90:
         scan = Setting(8, 2 if formats.key_size == 64 else 1, 32, registers=ALL_REGISTERS)
-        return DeltaSettings(
-            Setting(4), Setting(8, 1, 32, registers=ALL_REGISTERS), scan, scan, Setting(4, 1, 32)
-        )
+        backward = Setting(8, 1, 32, 32, ALL_REGISTERS)
+        return DeltaSettings(Setting(4), backward, backward, scan, scan, Setting(4, 1, 32))
     scan = scan_backward = Setting(4, 2, 64)
     if formats.value_size > 64 and formats.key_size <= 128:
         # One program of 128 channels reads each key once; its three stages fill the shared memory.
         scan = scan_backward = Setting(8, 3, 128)
     elif formats.value_size > 64:
         scan = Setting(8, 2, 128)
-    return DeltaSettings(Setting(4), Setting(4, 1, 64), scan, scan_backward, Setting(4, 1, 64))
+    # With a gate, tiles of 64 spill. Those of 32 do not, and leave room to fetch the next one meanwhile.
+    backward, gated_backward = Setting(4, 1, 64, 128), Setting(4, 3, 32, 128)
+    return DeltaSettings(Setting(4), backward, gated_backward, scan, scan_backward, Setting(4, 1, 64))
