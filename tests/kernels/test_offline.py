@@ -5,27 +5,28 @@ import torch
 
 from seqmix.ops.backends import HEAD_LIMITS
 from seqmix.ops.kernels import settings
-from seqmix.ops.kernels.delta.settings import delta_formats, delta_settings
+from seqmix.ops.kernels.delta.settings import delta_settings
 from seqmix.ops.kernels.delta.split import part_count
 from seqmix.ops.kernels.path.settings import attention_formats, path_settings
 from tests.kernels.offline import ROOM, compile_in_a_process
 
-SETTINGS = {
-    "path_attention": path_settings,
-    "attention": path_settings,
-    "delta_rule": delta_settings,
-}
 LAST_KERNEL = {"path_attention": "_gradient", "attention": "_gradient", "delta_rule": "gather"}
+
+
+def choices(card, op, formats, dtype):
+    if op != "delta_rule":
+        return path_settings(card, formats)
+    # Only the narrower keys take the split, which has a kernel of its own.
+    return delta_settings(card, formats, dtype), part_count(card, formats, 1024, 1, 2)
 
 
 def widest_calls(capability, op, dtype):
     """The head sizes that no others with the same settings exceed."""
     sizes = [size for size in (64, 128, 256) if size <= HEAD_LIMITS[op]]
     card = settings.Card(capability, 132)
-    formats_for = delta_formats if op == "delta_rule" else attention_formats
+    formats_for = settings.formats_for if op == "delta_rule" else attention_formats
     formats = {(k, v): formats_for(card, dtype, k, v) for k in sizes for v in sizes}
-    # Only the narrower keys take the delta rule's split, which has a kernel of its own.
-    chosen = {pair: (SETTINGS[op](card, x), part_count(card, x, 1024, 1, 2)) for pair, x in formats.items()}
+    chosen = {pair: choices(card, op, x, dtype) for pair, x in formats.items()}
     return [
         (k, v)
         for (k, v), setting in chosen.items()
@@ -38,7 +39,7 @@ def widest_calls(capability, op, dtype):
 CALLS = [
     (capability, op, str(dtype).removeprefix("torch."), *sizes)
     for capability in ROOM
-    for op in SETTINGS
+    for op in LAST_KERNEL
     for dtype in (torch.bfloat16, torch.float16, torch.float32)
     for sizes in widest_calls(capability, op, dtype)
 ]

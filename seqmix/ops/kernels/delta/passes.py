@@ -18,10 +18,10 @@ from seqmix.ops.kernels.delta.chunks import FACTORS, Chunks, chunk_forward
 from seqmix.ops.kernels.delta.chunks_backward import chunk_backward, gather
 from seqmix.ops.kernels.delta.layout import Sizes, list_chunks, slot_count
 from seqmix.ops.kernels.delta.scan import scan_backward, scan_forward
-from seqmix.ops.kernels.delta.settings import delta_formats, delta_settings
+from seqmix.ops.kernels.delta.settings import delta_settings
 from seqmix.ops.kernels.delta.split import chain, part_count
 from seqmix.ops.kernels.launch import by_row, describe, launch, trim, widen
-from seqmix.ops.kernels.settings import Card, Formats
+from seqmix.ops.kernels.settings import Card, Formats, formats_for
 
 
 class Inputs(NamedTuple):
@@ -57,7 +57,7 @@ class Scanned(NamedTuple):
 def new_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, ...]:
     """Room for what the forward leaves to the backward: ``Chunks``, their spans, and the parts' summaries."""
     card = settings.card_of(k.device)
-    return _new_saved(card, delta_formats(card, k.dtype, k.shape[-1], v.shape[-1]), v, cu_seqlens)
+    return _new_saved(card, formats_for(card, k.dtype, k.shape[-1], v.shape[-1]), v, cu_seqlens)
 
 
 def _new_saved(
@@ -102,8 +102,8 @@ class DeltaCall:
         self.scale, self.normalize = scale, normalize_qk
         self.card = card = settings.card_of(q.device)
         (batch, length, heads, value_size), (_, _, key_heads, key_size) = v.shape, k.shape
-        self.formats = formats = delta_formats(card, q.dtype, key_size, value_size)
-        self.settings = delta_settings(card, formats)
+        self.formats = formats = formats_for(card, q.dtype, key_size, value_size)
+        self.settings = delta_settings(card, formats, q.dtype)
         self.sizes, self.state_shape = Sizes(length, heads, heads // key_heads), (key_size, value_size)
         self.constants = {"K": formats.key_size, "V": formats.value_size, "PRECISION": formats.precision}
 
@@ -248,7 +248,7 @@ class DeltaCall:
         out: Tensor | None = None,
         scanned: Scanned | None = None,
     ) -> None:
-        setting = self.settings.scan
+        setting = self.settings.summary if out is None and scanned is None else self.settings.scan
         width = self.formats.value_size if final is None else final.shape[-1]
         streams = self._streams(chunks, self.inputs.v, setting.tile, reads=out is not None)
         results: list[Any] = [None if out is None else self._by_token(out, setting.tile), None, None, None]

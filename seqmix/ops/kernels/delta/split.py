@@ -9,7 +9,6 @@ import torch
 import triton.language as tl
 
 from seqmix.ops.kernels.delta.scan import state_cells
-from seqmix.ops.kernels.delta.settings import delta_settings
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.settings import Card, Formats
 from seqmix.ops.kernels.tiles import Pointer, Scalar, cells, power_of_two, product, program
@@ -22,14 +21,11 @@ _MAX_PARTS = 32
 def part_count(card: Card, formats: Formats, length: int, sequences: int, heads: int) -> int:
     """Splitting more than doubles the work, so it pays only when most of the card would sit idle."""
     room = card.multiprocessors * _CHANNELS // (sequences * heads * formats.value_size)
-    if room < 3:
+    transition_fits = formats.key_size * formats.bounded.itemsize <= 256
+    if room < 3 or not transition_fits:
         return 1
     parts = torch.sym_min(room, length // (sequences * formats.chunk * _MIN_CHUNKS))
-    transition_fits = formats.key_size * formats.bounded.itemsize <= 256
-    # [B | A] is scanned in whole tiles.
-    whole_tiles = formats.key_size % delta_settings(card, formats).scan.tile == 0
-    splits = transition_fits and whole_tiles and parts > 1
-    return torch.sym_min(parts, _MAX_PARTS) if splits else 1
+    return torch.sym_min(parts, _MAX_PARTS) if parts > 1 else 1
 
 
 @kernel
