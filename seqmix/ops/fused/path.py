@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from seqmix.ops import portable
+from seqmix.ops.fused.op import custom_op
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
@@ -18,7 +19,7 @@ def path_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return _forward(q, k, v, *rest)[0]
 
 
-@torch.library.custom_op("seqmix::path_attention", mutates_args=())
+@custom_op("seqmix::path_attention")
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -45,7 +46,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, w: Tensor | None, *rest: Any) -> tuple[Te
     return v.new_empty(*q.shape[:3], v.shape[3]), *new_saved(q, k, v, w is not None)
 
 
-@torch.library.custom_op("seqmix::path_attention_backward", mutates_args=())
+@custom_op("seqmix::path_attention_backward")
 def _backward(
     q: Tensor,
     k: Tensor,
