@@ -121,3 +121,12 @@ def test_pruning_keeps_a_loud_key_that_outweighs_its_decay(case):
     inputs["q"][..., -1] = 5
     inputs["k"][:, 0, :, -1] = 10 * case.sizes[0] ** 0.5
     case.check(inputs, prune=True)
+
+
+@pytest.mark.usefixtures("nan_buffers")
+@each_case(op=PATH, backend="triton", bounded=True)
+def test_the_tree_skips_only_what_no_head_of_a_group_sees(case):
+    """Pruning leaves one query head a few keys. The other has its whole window, which spans four chunks."""
+    inputs = case.inputs(400, groups=2)
+    inputs["g"][..., 0], inputs["g"][..., 1] = -3.0, -0.002
+    case.check(inputs, prune=True, window=100)

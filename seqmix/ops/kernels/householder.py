@@ -10,7 +10,7 @@ PaTH and the delta rule both use it as ``Z = X R``. With ``F = X' dZ`` the gradi
 import triton
 import triton.language as tl
 
-from seqmix.ops.kernels.tiles import Tile, lag, narrow
+from seqmix.ops.kernels.tiles import Tile, identity, narrow, strict_lower
 
 
 @triton.jit
@@ -21,9 +21,9 @@ def solve(gram: Tile, beta: Tile, DTYPE: tl.constexpr, PRECISION: tl.constexpr) 
     ``-X N X``. A power series in ``N`` would be shorter, but it explodes on repeated keys.
     """
     index = tl.arange(0, gram.shape[0])
-    minus_n = tl.where(lag(gram.shape[0]) > 0, -beta[:, None] * gram, 0.0)
+    minus_n = strict_lower(-beta[:, None] * gram)
     inverse = tl.where(
-        (index[:, None] ^ 1) == index[None, :], minus_n, tl.where(lag(gram.shape[0]) == 0, 1.0, 0.0)
+        (index[:, None] ^ 1) == index[None, :], minus_n, tl.where(identity(gram.shape[0]), 1.0, 0.0)
     )
     minus_n = narrow(minus_n, DTYPE)
     for bit in tl.static_range(1, 6):
@@ -35,8 +35,11 @@ def solve(gram: Tile, beta: Tile, DTYPE: tl.constexpr, PRECISION: tl.constexpr) 
 
 
 @triton.jit
-def solve_backward(pairs: Tile, gram: Tile, beta: Tile) -> tl.tuple:
-    """From ``pairs = F Z'``: the symmetric ``M`` with ``dW = M W``, and ``dbeta`` through N."""
-    d_n = tl.where(lag(gram.shape[0]) > 0, -pairs, 0.0)
-    d_gram = beta[:, None] * d_n
-    return d_gram + tl.trans(d_gram), tl.sum(d_n * gram, 1)
+def solve_backward(pairs: Tile, gram: Tile, beta: Tile, DTYPE: tl.constexpr) -> tl.tuple:
+    """From ``pairs = F Z'``: the symmetric ``M`` with ``dW = M W``, and a tile whose rows sum to ``dbeta``.
+
+    Transposing after rounding takes half the registers.
+    """
+    d_n = strict_lower(-pairs)
+    d_gram = narrow(beta[:, None] * d_n, DTYPE)
+    return d_gram + tl.trans(d_gram), d_n * gram

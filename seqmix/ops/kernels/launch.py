@@ -1,6 +1,7 @@
 """What every kernel needs from the host: a decorator, a launcher, and tensors in the shape it expects."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from seqmix.ops.kernels.settings import Setting
@@ -76,6 +78,18 @@ def by_row(x: Tensor, rows: int) -> TensorDescriptor:
     """A descriptor that loads ``rows`` whole rows of the contiguous ``x``."""
     width = x.shape[-1]
     return describe(x, [x.numel() // width, width], [width, 1], [rows, width])
+
+
+def by_token(x: Tensor, tokens: int, columns: int) -> TensorDescriptor:
+    """A descriptor of ``[B, T, H, D]`` as rows of ``H * D``. Each access names the run that bounds it."""
+    layout = _ragged_layout(x.shape[2] * x.shape[3], x.dtype)
+    return describe(x, layout.shape, layout.strides, [1, 1, tokens, columns])
+
+
+@functools.cache
+def _ragged_layout(width: int, dtype: torch.dtype) -> TensorDescriptor:
+    """The shape and strides of Triton's ragged descriptors, which do not depend on the number of rows."""
+    return create_ragged_descriptor(torch.empty(1, width, dtype=dtype, device="cpu"), [1, 1])
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:

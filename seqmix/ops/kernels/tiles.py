@@ -64,6 +64,20 @@ def store_scalars(base: Pointer, row: Scalar, step: Scalar, live: Tile, x: Tile)
 
 
 @triton.jit
+def load_tokens(source: Descriptor, place: tl.tuple, column: Scalar) -> Tile:
+    """A tile from a ``by_token`` descriptor at ``to_ragged_indices``, with zeros past the end of the run."""
+    tile = source.load([place[0], place[1], place[2], column])
+    return tile.reshape(tile.shape[2], tile.shape[3])
+
+
+@triton.jit
+def store_tokens(target: Descriptor, place: tl.tuple, column: Scalar, x: Tile) -> None:
+    target.store(
+        [place[0], place[1], place[2], column], x.to(target.dtype).reshape(1, 1, x.shape[0], x.shape[1])
+    )
+
+
+@triton.jit
 def prefetch_rows(base: Pointer, row: Scalar, step: Scalar, live: Tile, WIDTH: tl.constexpr) -> None:
     """Start these rows on their way to the L2 cache.
 
@@ -91,14 +105,31 @@ def in_registers(x: Tile) -> Tile:
 
 
 @triton.jit
-def lag(SIZE: tl.constexpr) -> Tile:
-    """Row minus column: positive below the diagonal."""
-    return tl.arange(0, SIZE)[:, None] - tl.arange(0, SIZE)[None, :]
+def lower(x: Tile, fill: Scalar = 0.0) -> Tile:
+    """``x`` on and below the diagonal.
+
+    These masks compare rows with columns. Their difference would hold a register for each of a thread's cells
+    from the first mask of a kernel to the last.
+    """
+    index = tl.arange(0, x.shape[0])
+    return tl.where(index[:, None] >= index[None, :], x, fill)
+
+
+@triton.jit
+def strict_lower(x: Tile) -> Tile:
+    index = tl.arange(0, x.shape[0])
+    return tl.where(index[:, None] > index[None, :], x, 0.0)
+
+
+@triton.jit
+def identity(SIZE: tl.constexpr) -> Tile:
+    """True on the diagonal."""
+    return tl.arange(0, SIZE)[:, None] == tl.arange(0, SIZE)[None, :]
 
 
 @triton.jit
 def diagonal(x: Tile) -> Tile:
-    return tl.sum(tl.where(lag(x.shape[0]) == 0, x, 0.0), 1)
+    return tl.sum(tl.where(identity(x.shape[0]), x, 0.0), 1)
 
 
 @triton.jit

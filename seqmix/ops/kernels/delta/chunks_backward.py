@@ -28,6 +28,7 @@ from seqmix.ops.kernels.delta.chunks import (
     reciprocal_length,
 )
 from seqmix.ops.kernels.delta.layout import chunk_span, clear_rows
+from seqmix.ops.kernels.householder import solve_backward
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     Pointer,
@@ -36,7 +37,6 @@ from seqmix.ops.kernels.tiles import (
     block,
     cells,
     diagonal,
-    lag,
     load_rows,
     narrow,
     prefetch_block,
@@ -133,19 +133,17 @@ def chunk_backward(
         straddling = d_scores * tl.load(block(chunks.scores, index, CHUNK, CHUNK))
     d_scores = narrow(d_scores * decay * tl.load(factor(factors, index, QUERY, CHUNK))[:, None], DTYPE)
 
-    # This is ``solve_backward``, but transposed after rounding, which takes half the registers.
-    d_n = tl.dot(f, tl.trans(updates), None, PRECISION) * decay
-    d_n = tl.where(lag(CHUNK) > 0, d_n * -tl.load(factor(factors, index, KEY, CHUNK))[:, None], 0.0)
+    pairs = tl.dot(f, tl.trans(updates), None, PRECISION) * decay
+    pairs *= tl.load(factor(factors, index, KEY, CHUNK))[:, None]
     gram = tl.zeros([CHUNK, CHUNK], tl.float32)
     for column in range(0, K, STEP):
         keys = load_rows(inputs.k + column, key_row, key_heads, live, K, STEP)
         gram = tl.dot(keys, tl.trans(keys), gram, PRECISION)
-    d_beta += tl.sum(d_n * gram, 1)
+    d_gram, through_solve = solve_backward(pairs, gram, beta, DTYPE)
+    d_beta += tl.sum(through_solve, 1)
     if inputs.g is not None:
-        straddling += beta[:, None] * (d_n * gram)
+        straddling += beta[:, None] * through_solve
         from_here = tl.sum(straddling - tl.trans(straddling), 1)
-    d_gram = narrow(beta[:, None] * d_n, DTYPE)
-    d_gram += tl.trans(d_gram)
     d_scores_transposed = tl.trans(d_scores) if inputs.g is None else _transposed(d_scores)
 
     if inputs.g is not None:

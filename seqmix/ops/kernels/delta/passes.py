@@ -4,13 +4,11 @@ The forward keeps the state on chip. The backward scans forward again for each c
 for its gradient, and then does every chunk at once.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from seqmix.ops.kernels import settings
@@ -20,7 +18,7 @@ from seqmix.ops.kernels.delta.layout import Sizes, list_chunks, slot_count
 from seqmix.ops.kernels.delta.scan import scan_backward, scan_forward
 from seqmix.ops.kernels.delta.settings import delta_settings
 from seqmix.ops.kernels.delta.split import chain, part_count
-from seqmix.ops.kernels.launch import by_row, describe, launch, trim, widen
+from seqmix.ops.kernels.launch import by_row, by_token, launch, trim, widen
 from seqmix.ops.kernels.settings import Card, Formats, formats_for
 
 
@@ -75,12 +73,6 @@ def _new_saved(
         v.new_empty((0 if cu_seqlens is None else slots, 2), dtype=torch.int32),
         v.new_empty((sequences, parts if parts > 1 else 0, heads, *summary), dtype=torch.float32),
     )
-
-
-@functools.cache
-def _ragged_layout(width: int, dtype: torch.dtype) -> TensorDescriptor:
-    """The shape and strides of Triton's ragged descriptors, which do not depend on the number of rows."""
-    return create_ragged_descriptor(torch.empty(1, width, dtype=dtype, device="cpu"), [1, 1])
 
 
 class DeltaCall:
@@ -222,8 +214,7 @@ class DeltaCall:
         return Scanned(states, sizes, updates, d_states, solved)
 
     def _by_token(self, x: Tensor, columns: int) -> TensorDescriptor:
-        layout = _ragged_layout(x.shape[2] * x.shape[3], x.dtype)
-        return describe(x, layout.shape, layout.strides, [1, 1, self.formats.chunk, columns])
+        return by_token(x, self.formats.chunk, columns)
 
     def _streams(
         self, chunks: Chunks, values: Tensor, tile: int, reads: bool = True

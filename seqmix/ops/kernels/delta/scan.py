@@ -18,19 +18,22 @@ from triton.tools.ragged_tma import to_ragged_indices
 from seqmix.ops.kernels.delta.chunks import BETA, FACTORS, READ, RECALL, WRITE, fade_of
 from seqmix.ops.kernels.delta.layout import sequence_span
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.tiles import Descriptor, Pointer, Scalar, Tile, power_of_two, product, program
-
-
-@triton.jit
-def _load(source: Descriptor, place: tl.tuple, column: Scalar) -> Tile:
-    tile = source.load([place[0], place[1], place[2], column])
-    return tile.reshape(tile.shape[2], tile.shape[3])
+from seqmix.ops.kernels.tiles import (
+    Descriptor,
+    Pointer,
+    Scalar,
+    Tile,
+    load_tokens,
+    power_of_two,
+    product,
+    program,
+    store_tokens,
+)
 
 
 @triton.jit
 def _store(target: Descriptor, place: tl.tuple, column: Scalar, transposed: Tile) -> None:
-    tile = tl.trans(transposed.to(target.dtype))
-    target.store([place[0], place[1], place[2], column], tile.reshape(1, 1, tile.shape[0], tile.shape[1]))
+    store_tokens(target, place, column, tl.trans(transposed.to(target.dtype)))
 
 
 @triton.jit
@@ -108,8 +111,8 @@ def scan_forward(
     key_column, value_column = head // shared * K, tl.where(channel < V, head * V + channel, heads * V)
     for chunk in tl.range(0, tl.cdiv(tokens, CHUNK), num_stages=STAGES):
         index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
-        keys = _load(k, place, key_column)
-        values = tl.trans(_load(v, place, value_column))
+        keys = load_tokens(k, place, key_column)
+        values = tl.trans(load_tokens(v, place, value_column))
 
         surprise = values - _factor(factor_rows, index, RECALL) * product(
             state, tl.trans(keys), None, PRECISION
@@ -121,7 +124,7 @@ def scan_forward(
             PRECISION,
         )
         if out is not None:
-            queries = _load(q, place, key_column)
+            queries = load_tokens(q, place, key_column)
             result = _factor(factor_rows, index, READ) * product(state, tl.trans(queries), None, PRECISION)
             result = product(update, tl.trans(scores.load([index * CHUNK, 0])), result, PRECISION)
             _store(out, place, value_column, result)
@@ -179,9 +182,9 @@ def scan_backward(
     for done in tl.range(0, count, num_stages=STAGES):
         chunk = count - 1 - done
         index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
-        keys = _load(k, place, key_column)
-        queries = _load(q, place, key_column)
-        upstream = tl.trans(_load(d_out, place, value_column))
+        keys = load_tokens(k, place, key_column)
+        queries = load_tokens(q, place, key_column)
+        upstream = tl.trans(load_tokens(d_out, place, value_column))
 
         if d_states is not None:
             d_states.store([index * V + channel, 0], d_state.to(d_states.dtype))

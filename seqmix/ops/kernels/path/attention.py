@@ -20,7 +20,7 @@ from seqmix.ops.kernels.tiles import Descriptor, Pointer, Scalar, Tile, block, c
 class Context(NamedTuple):
     """What decides a logit besides the tree. Bounds never decrease along a row."""
 
-    bounds: Tensor | None  # [B * HQ, padded] a query's first visible key, or the query after a key's last
+    bounds: Tensor | None  # [B * HQ, padded] a query's first visible key
     gates: Tensor | None  # [B * HQ, levels, padded] see gates.py
     longest: Tensor  # see ranges.py
 

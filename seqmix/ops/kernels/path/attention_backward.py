@@ -22,12 +22,12 @@ from seqmix.ops.kernels.tiles import (
     block,
     cells,
     in_registers,
-    lag,
     load_rows,
     narrow,
     product,
     program,
     store_rows,
+    strict_lower,
 )
 
 
@@ -86,7 +86,7 @@ def attend_dq(
     d_own *= share[:, None] * own_weights
     tl.store(block(d_diagonal, head * chunks + chunk, CHUNK, CHUNK), d_own)
     if rows.flow is not None:
-        straddling = tl.where(lag(CHUNK) > 0, d_own, 0.0)
+        straddling = strict_lower(d_own)
         flow = tl.sum(straddling, 1) - tl.sum(straddling, 0)
 
     total = tl.zeros([CHUNK, K], tl.float32)
@@ -127,7 +127,8 @@ def attend_dq(
                         if rows.flow is not None:
                             flow += tl.sum(d_logits, 1)
                         total = tl.dot(d_logits.to(keys.dtype), keys, total, PRECISION)
-            if tree.products is not None:
+            # A leaf gets its gradient even if that is 0.
+            if tree.products is not None and (seen_from < midpoint or midpoint == chunk):
                 tl.store(cells(d_queries + query_row * K, K, CHUNK, K), total)
     if tree.products is None:
         tl.store(block(d_queries, head * chunks + chunk, CHUNK, K), total)
@@ -145,6 +146,7 @@ def attend_dkv(
     d_out_stream: Descriptor,
     shift_stream: Descriptor,
     mean_stream: Descriptor,
+    stops: Pointer,
     v: Pointer,
     d_out: Pointer,
     d_keys: Pointer,
@@ -162,7 +164,8 @@ def attend_dkv(
 ) -> None:
     """One chunk of one key head, against every query head of its group. Logits are held keys by queries.
 
-    ``shift_stream`` gives each query's log total, less its gate at each level if there are gates.
+    ``shift_stream`` gives each query's log total, less its gate at each level if there are gates. With
+    bounds, ``stops [B * HQ, padded]`` gives the query after the last that sees each key.
     """
     chunks = padded // CHUNK
     chunk, head = program(chunks)
@@ -183,7 +186,7 @@ def attend_dkv(
         own_weights = narrow(own_weights * share[:, None], own_upstream.dtype)
         d_values = tl.dot(tl.trans(own_weights), own_upstream, d_values, PRECISION)
         if context.bounds is not None:
-            last_stop = tl.load(context.bounds + query_head * padded + chunk * CHUNK + CHUNK - 1)
+            last_stop = tl.load(stops + query_head * padded + chunk * CHUNK + CHUNK - 1)
             seen_until = tl.maximum(seen_until, tl.cdiv(last_stop, CHUNK))
 
     total = tl.zeros([CHUNK, K], tl.float32)
@@ -205,9 +208,9 @@ def attend_dkv(
                     end = tl.minimum(right_end, seen_until)
                     edge = end
                     if context.bounds is not None:
-                        stops = context.bounds + query_head * padded + chunk * CHUNK
-                        end = tl.minimum(end, tl.cdiv(tl.load(stops + CHUNK - 1), CHUNK))
-                        edge = tl.maximum(tl.minimum(end, tl.load(stops) // CHUNK), midpoint)
+                        own_stops = stops + query_head * padded + chunk * CHUNK
+                        end = tl.minimum(end, tl.cdiv(tl.load(own_stops + CHUNK - 1), CHUNK))
+                        edge = tl.maximum(tl.minimum(end, tl.load(own_stops) // CHUNK), midpoint)
                     query_row = tree_row(tree, query_head, midpoint, level, padded, levels, CHUNK).to(
                         tl.int32
                     )
@@ -225,7 +228,7 @@ def attend_dkv(
                             if context.gates is not None:
                                 logits += key_gates[:, None]
                             if masked:
-                                stop = tl.load(stops + tl.arange(0, CHUNK)) - other * CHUNK
+                                stop = tl.load(own_stops + tl.arange(0, CHUNK)) - other * CHUNK
                                 logits = tl.where(
                                     tl.arange(0, CHUNK)[None, :] < stop[:, None], logits, float("-inf")
                                 )
@@ -241,7 +244,7 @@ def attend_dkv(
                         tl.store(
                             rows.flow + (query_head * (levels + 1) + level) * padded + token, flow / boost
                         )
-            if tree.products is not None:
+            if tree.products is not None and (midpoint < seen_until or midpoint == chunk + 1):
                 tl.store(cells(d_keys + key_row * K, K, CHUNK, K), total)
     if tree.products is None:
         tl.store(block(d_keys, head * chunks + chunk, CHUNK, K), total)

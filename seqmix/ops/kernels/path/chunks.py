@@ -27,14 +27,21 @@ from seqmix.ops.kernels.tiles import (
     Scalar,
     Tile,
     block,
-    lag,
+    identity,
     load_rows,
+    lower,
     narrow,
     prefetch_block,
     prefetch_rows,
     program,
     store_rows,
+    strict_lower,
 )
+
+
+@triton.jit
+def scaled(x: Tile, factor: Scalar, DTYPE: tl.constexpr) -> Tile:
+    return narrow(x.to(tl.float32) * factor, DTYPE)
 
 
 @triton.jit
@@ -42,7 +49,7 @@ def load_scaled(
     x: Pointer, row: Scalar, step: Scalar, real: Tile, factor: Scalar, K: tl.constexpr, DTYPE: tl.constexpr
 ) -> Tile:
     """Queries or keys in the tree's units and format."""
-    return narrow(load_rows(x, row, step, real, K).to(tl.float32) * factor, DTYPE)
+    return scaled(load_rows(x, row, step, real, K), factor, DTYPE)
 
 
 @triton.jit
@@ -80,8 +87,8 @@ def weigh_diagonal(
     if decay is not None:
         total = tl.load(decay + query_head * padded + token)
         logits += (total[:, None] - total[None, :]).to(tl.float32)
-    visible = (lag(CHUNK) >= 0) & (token[None, :] >= tl.load(first + token)[:, None])
-    logits = tl.where(visible, logits, float("-inf"))
+    visible = token[None, :] >= tl.load(first + token)[:, None]
+    logits = lower(tl.where(visible, logits, float("-inf")), float("-inf"))
     peak = tl.maximum(tl.max(logits, 1), NO_PEAK)
     weights = tl.exp2(logits - peak[:, None]).to(diagonal.weights.dtype.element_ty)
     tl.store(block(diagonal.weights, query_head * chunks + chunk, CHUNK, CHUNK), weights)
@@ -121,7 +128,7 @@ def chunk_forward(
     beta = tl.load(reflections.beta + head * padded + token)
     minus_t = narrow(tl.load(block(reflections.inverses, index, CHUNK, CHUNK)) * -beta[None, :], DTYPE)
     keys = load_scaled(inputs.k, row, heads, real, key_scale, K, DTYPE)
-    b = narrow(tl.where(lag(CHUNK) > 0, tl.dot(w, tl.trans(keys), None, PRECISION), 0.0), DTYPE)
+    b = narrow(strict_lower(tl.dot(w, tl.trans(keys), None, PRECISION)), DTYPE)
     minus_c = narrow(tl.dot(minus_t, b, None, PRECISION), DTYPE)
     minus_u = narrow(tl.dot(minus_t, w, None, PRECISION), DTYPE)
     key_row, keys_needed = leaf_row(head, chunk, padded, levels, KEYS, CHUNK)
@@ -132,7 +139,7 @@ def chunk_forward(
     for member in range(group):
         query_head = head * group + member
         queries = load_scaled(inputs.q, row * group + member, heads * group, real, query_scale, K, DTYPE)
-        a = narrow(tl.where(lag(CHUNK) >= 0, tl.dot(queries, tl.trans(w), None, PRECISION), 0.0), DTYPE)
+        a = narrow(lower(tl.dot(queries, tl.trans(w), None, PRECISION)), DTYPE)
         logits = factor * tl.dot(a, minus_c, tl.dot(queries, tl.trans(keys), None, PRECISION), PRECISION)
         weigh_diagonal(diagonal, logits, decay, inputs.first, query_head, chunk, padded)
         query_row, needed = leaf_row(query_head, chunk, padded, levels, QUERIES, CHUNK)
@@ -140,5 +147,5 @@ def chunk_forward(
             tree.queries, query_row, 1, needed, K, tl.dot(a, minus_u, queries.to(tl.float32), PRECISION)
         )
 
-    product = tl.dot(tl.trans(minus_u), w, None, PRECISION) + tl.where(lag(K) == 0, 1.0, 0.0)
+    product = tl.dot(tl.trans(minus_u), w, None, PRECISION) + tl.where(identity(K), 1.0, 0.0)
     tl.store(block(tree.products, product_index(head, chunk, 0, chunks), K, K), product)

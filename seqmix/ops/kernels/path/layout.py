@@ -64,9 +64,10 @@ class Plan(NamedTuple):
 
     @property
     def tree_rows(self) -> int:
-        """The rows that one head's queries or keys take: ``level_row`` at the end of the top level."""
-        top = self.sizes.levels - 1
-        return top * (self.sizes.padded // 2) + ((3 << top) >> 1) * self.formats.chunk
+        """The rows that one head's queries or keys take: ``_level_start`` of the top level, and a half."""
+        top, padded = self.sizes.levels - 1, self.sizes.padded
+        half = self.formats.chunk << top
+        return (top * padded + max(half - (padded & -padded), 0)) // 2 + half
 
     def launch(
         self, function: Any, programs: int, setting: Setting, *arguments: Any, **constants: Any
@@ -88,6 +89,7 @@ class Inputs(NamedTuple):
     q: Tensor
     k: Tensor
     first: Tensor  # [padded] each token's first visible key
+    stop: Tensor | None  # [1] where the padding of a packed row starts
     longest: Tensor  # [B * H, 4] see ranges.py
 
 
@@ -121,14 +123,19 @@ def plan_for(q: Tensor, k: Tensor, v: Tensor) -> Plan:
 
 
 @triton.jit
+def _level_start(level: Scalar, padded: Scalar, CHUNK: tl.constexpr) -> Scalar:
+    """A level takes half of the row. Where its halves do not divide the row, it has room to round up."""
+    return level * (padded // 2) + tl.maximum((CHUNK << level) - (padded & -padded), 0) // 2
+
+
+@triton.jit
 def level_row(
     head: Scalar, chunk: Scalar, level: Scalar, padded: Scalar, levels: Scalar, CHUNK: tl.constexpr
 ) -> Scalar:
-    """The row at which ``level`` keeps ``chunk``. A level has room for an unfinished last node."""
-    top = levels - 1
-    head_rows = top * (padded // 2) + ((3 << top) >> 1) * CHUNK
-    slot = ((1 << level) >> 1) + (chunk >> (level + 1) << level) + (chunk & ((1 << level) - 1))
-    return head * head_rows + (level * (padded // 2) + slot * CHUNK)
+    """The row at which ``level`` keeps ``chunk``."""
+    head_rows = _level_start(levels - 1, padded, CHUNK) + (CHUNK << (levels - 1))
+    slot = (chunk >> (level + 1) << level) + (chunk & ((1 << level) - 1))
+    return head * head_rows + (_level_start(level, padded, CHUNK) + slot * CHUNK)
 
 
 @triton.jit
@@ -169,6 +176,15 @@ def leaf_row(
     """The row at which a chunk's queries or keys enter the tree, and a mask, false if they never do."""
     level, needed = next_level(chunk, 0, padded // CHUNK, levels, SIDE)
     return level_row(head, chunk, level, padded, levels, CHUNK), tl.full([CHUNK], 1, tl.int1) & needed
+
+
+@triton.jit
+def leaf_place(
+    head: Scalar, chunk: Scalar, padded: Scalar, levels: Scalar, SIDE: tl.constexpr, CHUNK: tl.constexpr
+) -> Scalar:
+    """``leaf_row`` for a descriptor: beyond its end, where it loads zeros, if they never enter."""
+    level, needed = next_level(chunk, 0, padded // CHUNK, levels, SIDE)
+    return tl.where(needed, level_row(head, chunk, level, padded, levels, CHUNK), 2**31 - 1 - CHUNK)
 
 
 @triton.jit

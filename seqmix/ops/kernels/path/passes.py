@@ -10,7 +10,7 @@ from torch import Tensor
 
 from seqmix.ops.bounds import first_visible
 from seqmix.ops.kernels import settings
-from seqmix.ops.kernels.launch import by_row, describe, trim, widen
+from seqmix.ops.kernels.launch import by_row, by_token, describe, trim, widen
 from seqmix.ops.kernels.path import plain, ranges
 from seqmix.ops.kernels.path.attention import Context, attend
 from seqmix.ops.kernels.path.attention_backward import Rows, attend_dkv, attend_dq
@@ -60,6 +60,7 @@ class PathCall:
         self.scale, self.prune, self.cu_seqlens, self.reflects = scale, prune, cu_seqlens, reflects
         self.bounded = window is not None or cu_seqlens is not None
         self.first = first_visible(self.plan.sizes.padded, window, cu_seqlens, q.device)
+        self.stop = None if cu_seqlens is None else cu_seqlens[-1:].clamp(0, q.shape[1]).int()
         self.q, self.k = widen(q, self.plan.formats.key_size), widen(k, self.plan.formats.key_size)
         self.v = self._as_values(v)
         self.g = None if g is None else widen(g.float())
@@ -98,10 +99,18 @@ class PathCall:
         d_tree, d_diagonal, dv = self._tree_gradients(d_out, rows, reflections, longest)
 
         dq, dk = torch.empty_like(self.q), torch.empty_like(self.k)
-        inputs, (q, k, v) = Inputs(self.q, self.k, self.first, longest), self.given
-        if self.reflects:
+        inputs, (q, k, v) = Inputs(self.q, self.k, self.first, self.stop, longest), self.given
+        if d_tree.products is not None:
             dw, dbeta = longest.new_empty(dk.shape), longest.new_empty(dk.shape[:3])
-            tensors = inputs, reflections, d_tree, d_diagonal, dq, dk, dw, dbeta
+            chunk, size = plan.formats.chunk, plan.formats.key_size
+            tensors = (
+                *(inputs, reflections, d_tree, d_diagonal),
+                *(by_token(x, chunk, size) for x in (self.q, self.k)),
+                *(by_row(x, chunk) for x in (reflections.w, reflections.inverses, *d_tree[:2])),
+                *(by_row(d_tree.products, size), by_row(d_diagonal, chunk)),
+                *(by_token(x, chunk, size) for x in (dq, dk, dw)),
+                dbeta,
+            )
             self._by_chunk(chunk_backward, plan.settings.chunks_backward, *tensors, self.scale, *sizes)
             of_reflections = [dw[..., : k.shape[-1]].contiguous(), dbeta]
         else:
@@ -130,11 +139,10 @@ class PathCall:
             longest.new_empty(plan.query_heads, sizes.padded),
             longest.new_empty(plan.query_heads, sizes.padded),
         )
-        inputs = Inputs(self.q, self.k, self.first, longest)
+        inputs = Inputs(self.q, self.k, self.first, self.stop, longest)
         arguments = totals, tree, diagonal, self.scale, *sizes
         if self.reflects:
             self._by_chunk(chunk_forward, plan.settings.chunks, inputs, reflections, *arguments)
-            grow(tree, plan)
         else:
             self._by_chunk(plain.plain_forward, plan.settings.plain, inputs, *arguments)
 
@@ -143,37 +151,47 @@ class PathCall:
             bounds = first_unpruned(totals, self.first, longest, diagonal.peaks, self.scale)
         elif self.bounded:
             bounds = self.first.repeat(plan.query_heads, 1)
+        if self.reflects:
+            grow(tree, bounds, plan)
         return tree, diagonal, Context(bounds, gates, longest)
 
     def _tree_gradients(
         self, d_out: Tensor, rows: Rows, reflections: Reflections, longest: Tensor
     ) -> tuple[Tree, Tensor, Tensor]:
         """The gradients of the tree, of the logits within chunks, and of v. The tree lives only this long."""
-        plan, dtype = self.plan, self.plan.formats.unbounded
         tree, diagonal, context = self._build(reflections, longest)
-
-        d_queries, d_diagonal = (torch.empty_like(x, dtype=dtype) for x in (tree.queries, diagonal.weights))
-        tensors = *self._streams(tree.keys, self.v, context.gates), self.v, d_out, d_queries, d_diagonal
-        self._attend(
-            attend_dq, plan.query_heads, plan.settings.attend_dq, tree, diagonal, context, rows, *tensors
-        )
-
-        if context.bounds is not None:
-            keys = torch.arange(plan.sizes.padded, dtype=torch.int32, device=d_out.device).repeat(
-                plan.query_heads, 1
-            )
-            context = context._replace(
-                bounds=torch.searchsorted(context.bounds, keys, right=True, out_int32=True)
-            )
-        shifts = rows.log_totals if context.gates is None else rows.log_totals[:, None] - context.gates
-        d_keys, dv = torch.empty_like(tree.keys, dtype=dtype), torch.empty_like(self.v)
-        tensors = *self._streams(tree.queries, d_out, shifts, rows.means), self.v, d_out, d_keys, dv
-        self._attend(
-            attend_dkv, plan.key_heads, plan.settings.attend_dkv, tree, diagonal, context, rows, *tensors
-        )
-        del diagonal
+        bounds, stops = context.bounds, None
+        if bounds is not None:
+            keys = torch.arange(bounds.shape[1], dtype=torch.int32, device=bounds.device)
+            stops = torch.searchsorted(bounds, keys.repeat(len(bounds), 1), right=True, out_int32=True)
+        d_tree, d_diagonal, dv = self._attend_backward(tree, diagonal, context, stops, d_out, rows)
+        del diagonal, context
         if self.reflects:
-            return leaf_gradients(tree, d_queries, d_keys, plan), d_diagonal, dv
+            d_tree = leaf_gradients(tree, d_tree, bounds, stops, self.plan)
+        return d_tree, d_diagonal, dv
+
+    def _attend_backward(
+        self,
+        tree: Tree,
+        diagonal: Diagonal,
+        context: Context,
+        stops: Tensor | None,
+        d_out: Tensor,
+        rows: Rows,
+    ) -> tuple[Tree, Tensor, Tensor]:
+        """``_tree_gradients`` without those of the products."""
+        plan, shared = self.plan, (tree, diagonal, context, rows)
+        d_queries, d_keys, d_diagonal = (
+            torch.empty_like(x, dtype=plan.formats.unbounded)
+            for x in (tree.queries, tree.keys, diagonal.weights)
+        )
+        tensors = *self._streams(tree.keys, self.v, context.gates), self.v, d_out, d_queries, d_diagonal
+        self._attend(attend_dq, plan.query_heads, plan.settings.attend_dq, *shared, *tensors)
+
+        shifts = rows.log_totals if context.gates is None else rows.log_totals[:, None] - context.gates
+        dv = torch.empty_like(self.v)
+        tensors = *self._streams(tree.queries, d_out, shifts, rows.means), stops, self.v, d_out, d_keys, dv
+        self._attend(attend_dkv, plan.key_heads, plan.settings.attend_dkv, *shared, *tensors)
         return Tree(d_queries, d_keys, None), d_diagonal, dv
 
     def _as_values(self, x: Tensor) -> Tensor:

@@ -9,6 +9,9 @@ so that, with ``up`` marking a gradient from above,
     dP_L = dQ_up' Q_R + dP_up P_R'        dP_R = K_L' dK_up + P_L' dP_up
 
 The gradients of the queries and keys come down inside the attention kernels.
+
+With ``bounds``, a chunk goes up only as far as it sees, or is seen, across a midpoint. Its rows above are
+never written, in the tree or in its gradients.
 """
 
 import triton
@@ -51,10 +54,28 @@ def _join(
     )
 
 
+@triton.jit
+def _first_seen(
+    bounds: Pointer, head: Scalar, chunk: Scalar, padded: Scalar, shared: Scalar, CHUNK: tl.constexpr
+) -> Scalar:
+    """The first chunk of keys that this chunk of queries sees, in any of a run of ``shared`` heads."""
+    first = padded
+    for member in range(shared):
+        place = (head * shared + member) * padded + chunk * CHUNK
+        first = tl.minimum(first, tl.load(bounds + place, chunk * CHUNK < padded, padded))
+    return first // CHUNK
+
+
+@triton.jit
+def _midpoint(chunk: Scalar, level: Scalar) -> Scalar:
+    return ((chunk >> level) | 1) << level
+
+
 @kernel
 def _carry(
     vectors: Pointer,
     products: Pointer,
+    bounds: Pointer,
     padded: Scalar,
     levels: Scalar,
     shared: Scalar,
@@ -63,15 +84,22 @@ def _carry(
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Take one chunk's queries or keys to every level that needs them. ``shared`` heads share a product."""
+    """Take one chunk's queries or keys to every level that needs them. ``shared`` is the group's size."""
     chunks = padded // CHUNK
     chunk, head = program(chunks)
+    key_head = head // shared if SIDE == QUERIES else head
     row, needed = leaf_row(head, chunk, padded, levels, SIDE, CHUNK)
     tile = load_rows(vectors, row, 1, needed, K)
+    if bounds is not None and SIDE == QUERIES:
+        seen_from = _first_seen(bounds, head, chunk, padded, 1, CHUNK)
     for level in range(levels - 1):
-        above, needed_above = next_level(chunk, level + 1, chunks, levels, SIDE)
-        if needed_above & ((chunk >> level) % 2 == SIDE):
-            index = product_index(head // shared, (chunk >> level) ^ 1, level, chunks)
+        above, carried = next_level(chunk, level + 1, chunks, levels, SIDE)
+        if bounds is not None and SIDE == QUERIES:
+            carried &= seen_from < _midpoint(chunk, above)
+        elif bounds is not None:
+            carried &= _first_seen(bounds, head, _midpoint(chunk, above), padded, shared, CHUNK) <= chunk
+        if carried & ((chunk >> level) % 2 == SIDE):
+            index = product_index(key_head, (chunk >> level) ^ 1, level, chunks)
             sibling = tl.load(block(products, index, K, K))
             if SIDE == QUERIES:
                 sibling = tl.trans(sibling)
@@ -79,15 +107,15 @@ def _carry(
             store_rows(vectors, level_row(head, chunk, above, padded, levels, CHUNK), 1, needed, K, tile)
 
 
-def grow(tree: Tree, plan: Plan) -> None:
+def grow(tree: Tree, bounds: Tensor | None, plan: Plan) -> None:
     """Fill every level from the leaves."""
     sizes, setting = plan.sizes, plan.settings.join
     # Nothing is carried past the top level's halves, so they need no product.
     for level in range(sizes.levels - 2):
         programs = plan.key_heads * (plan.chunks >> (level + 1)) * (plan.formats.key_size // setting.tile)
         plan.launch(_join, programs, setting, tree.products, level, sizes.padded, TILE=setting.tile)
-    for vectors, shared, side in (tree.queries, sizes.group, QUERIES), (tree.keys, 1, KEYS):
-        arguments = vectors, tree.products, sizes.padded, sizes.levels, shared
+    for vectors, side in (tree.queries, QUERIES), (tree.keys, KEYS):
+        arguments = vectors, tree.products, bounds, sizes.padded, sizes.levels, sizes.group
         plan.launch(_carry, len(vectors) * plan.chunks, plan.settings.carry, *arguments, SIDE=side.value)
 
 
@@ -114,6 +142,8 @@ def _join_backward(
     tree: tl.tuple,
     d_above: tl.tuple,
     d_products: Pointer,
+    bounds: Pointer,
+    stops: Pointer,
     level: Scalar,
     padded: Scalar,
     levels: Scalar,
@@ -143,18 +173,22 @@ def _join_backward(
     if half % 2 == 0:
         above, carried = next_level(other, level + 1, chunks, levels, QUERIES)
         for member in range(tl.where(carried, shared, 0)):
-            d_carried = (
-                d_above.queries + level_row(head * shared + member, other, above, padded, levels, CHUNK) * K
-            )
-            vectors = (
-                tree.queries + level_row(head * shared + member, other, level, padded, levels, CHUNK) * K
-            )
-            total = _add_outer(total, d_carried + corner, vectors, rows, DTYPE, STEP, PRECISION)
+            query_head, seeing = head * shared + member, rows
+            if stops is not None:
+                stop = tl.load(stops + query_head * padded + _midpoint(other, above) * CHUNK - 1)
+                seeing = tl.minimum(rows, (tl.cdiv(stop, CHUNK) - other) * CHUNK)
+            d_carried = d_above.queries + level_row(query_head, other, above, padded, levels, CHUNK) * K
+            vectors = tree.queries + level_row(query_head, other, level, padded, levels, CHUNK) * K
+            total = _add_outer(total, d_carried + corner, vectors, seeing, DTYPE, STEP, PRECISION)
         if half + 1 < halves:
             right = tl.load(cells(sibling, K, K, K)).to(DTYPE)
             total = tl.dot(tl.load(cells(d_up + corner * K, K, TILE, K)), tl.trans(right), total, PRECISION)
     else:
         above, carried = next_level(other, level + 1, chunks, levels, KEYS)
+        if bounds is not None:
+            first = _first_seen(bounds, head, _midpoint(other, above), padded, shared, CHUNK)
+            hidden = tl.maximum(first - other, 0)
+            other, rows = other + hidden, rows - hidden * CHUNK
         d_carried = d_above.keys + level_row(head, other, above, padded, levels, CHUNK) * K
         vectors = tree.keys + level_row(head, other, level, padded, levels, CHUNK) * K
         total = _add_outer(
@@ -164,14 +198,14 @@ def _join_backward(
     tl.store(cells(d_products + ((head * halves + half) * K + corner) * K, K, TILE, K), total)
 
 
-def leaf_gradients(tree: Tree, d_queries: Tensor, d_keys: Tensor, plan: Plan) -> Tree:
-    """The tree's gradients, with ``[B * H, chunks, K, K]`` for the products: those of the leaves."""
+def leaf_gradients(tree: Tree, d_tree: Tree, bounds: Tensor | None, stops: Tensor | None, plan: Plan) -> Tree:
+    """``d_tree`` with ``[B * H, chunks, K, K]`` for its products: the gradients of those of the leaves."""
     sizes, size, setting = plan.sizes, plan.formats.key_size, plan.settings.join_backward
-    d_tree = Tree(d_queries, d_keys, d_keys.new_zeros(plan.key_heads, 2, size, size))
+    d_tree = d_tree._replace(products=d_tree.keys.new_zeros(plan.key_heads, 2, size, size))
     for level in reversed(range(sizes.levels - 1)):
-        d_products = d_keys.new_empty(plan.key_heads, plan.chunks >> level, size, size)
+        d_products = d_tree.keys.new_empty(plan.key_heads, plan.chunks >> level, size, size)
         programs = plan.key_heads * (plan.chunks >> level) * (size // setting.tile)
-        arguments = tree, d_tree, d_products, level, sizes.padded, sizes.levels, sizes.group
+        arguments = tree, d_tree, d_products, bounds, stops, level, sizes.padded, sizes.levels, sizes.group
         plan.launch(_join_backward, programs, setting, *arguments, TILE=setting.tile, STEP=setting.step)
         d_tree = d_tree._replace(products=d_products)
     return d_tree
