@@ -105,20 +105,25 @@ def in_registers(x: Tile) -> Tile:
 
 
 @triton.jit
-def lower(x: Tile, fill: Scalar = 0.0) -> Tile:
-    """``x`` on and below the diagonal.
-
-    These masks compare rows with columns. Their difference would hold a register for each of a thread's cells
-    from the first mask of a kernel to the last.
-    """
-    index = tl.arange(0, x.shape[0])
-    return tl.where(index[:, None] >= index[None, :], x, fill)
+def lag(SIZE: tl.constexpr) -> Tile:
+    """Row minus column: positive below the diagonal."""
+    return tl.arange(0, SIZE)[:, None] - tl.arange(0, SIZE)[None, :]
 
 
 @triton.jit
 def strict_lower(x: Tile) -> Tile:
+    return tl.where(lag(x.shape[0]) > 0, x, 0.0)
+
+
+@triton.jit
+def lower(x: Tile, fill: Scalar = 0.0) -> Tile:
+    """``x`` on and below the diagonal.
+
+    Masks that share ``lag`` hold it in registers from the first to the last. That pays in the delta rule,
+    whose masks are close together, and spills in PaTH, which uses this one and ``identity``.
+    """
     index = tl.arange(0, x.shape[0])
-    return tl.where(index[:, None] > index[None, :], x, 0.0)
+    return tl.where(index[:, None] >= index[None, :], x, fill)
 
 
 @triton.jit

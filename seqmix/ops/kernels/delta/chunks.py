@@ -23,9 +23,9 @@ from seqmix.ops.kernels.tiles import (
     Scalar,
     Tile,
     block,
+    lag,
     load_rows,
     load_scalars,
-    lower,
     narrow,
     program,
 )
@@ -71,11 +71,11 @@ def reciprocal_length(x: Tile) -> Tile:
 @triton.jit
 def chunk_decay(factors: Pointer, index: Scalar, GATED: tl.constexpr, CHUNK: tl.constexpr) -> Tile:
     """``D``."""
-    between = tl.zeros([CHUNK, CHUNK], tl.float32)
+    between = 0.0
     if GATED:
         high, low = tl.load(factor(factors, index, HIGH, CHUNK)), tl.load(factor(factors, index, LOW, CHUNK))
         between = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
-    return lower(tl.exp2(between))
+    return tl.where(lag(CHUNK) >= 0, tl.exp2(between), 0.0)
 
 
 @kernel
