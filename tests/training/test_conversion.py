@@ -59,7 +59,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("conversion")
     words = random.Random(0).choices(["aabbab", "bbaaba", "ccacca"], k=3000)
     (folder / "text").write_text(" ".join(words))
-    flags = "--device cpu --layers rope --num-layers 2 --hidden-size 32 --seq-len 16 --steps 150 --lr 1e-2"
+    flags = "--device cpu --layers rope --num-layers 2 --hidden-size 32 --seq-len 16 --steps 150 --lr 4e-3"
     assert main(["train", f"--text={folder / 'text'}", f"--out={folder / 'teacher'}", *flags.split()]) == 0
     return folder
 
@@ -71,7 +71,8 @@ def unbroken(folder):
 
 @pytest.mark.parametrize("to", ["path", "PaTH-FoX"])
 def test_the_student_recovers_what_its_teacher_knew(to, folder, tmp_path, capsys):
-    settings = SIZES | {"to": to, "match_steps": 60, "distil_steps": 60, "match_lr": 5e-3, "distil_lr": 2e-3}
+    settings = SIZES | {"to": to, "batch_size": 32}  # With fewer rows, rounding decides the outcome.
+    settings |= {"match_steps": 100, "distil_steps": 100, "match_lr": 1e-2, "distil_lr": 3e-3}
     found = convert(folder / "teacher", [folder / "text"], tmp_path, **settings).perplexities
     assert list(found) == ["teacher", "copied", "match", "distil"]
     assert found["copied"] > 1.2 * found["teacher"]
@@ -84,7 +85,7 @@ def test_the_student_recovers_what_its_teacher_knew(to, folder, tmp_path, capsys
         loss = F.cross_entropy(HybridLM.load(saved)(windows[:, :-1]).mT, windows[:, 1:])
         assert found[name] == pytest.approx(math.exp(loss.item()), rel=1e-3)
         assert re.search(rf"{name}: +held-out perplexity {found[name]:.3f}", out)
-    assert "after 7,680 tokens" in out
+    assert "after 51,200 tokens" in out
     assert re.search(r"match: 100%.*distil: 100%", err, re.DOTALL)
 
 
