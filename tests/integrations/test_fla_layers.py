@@ -56,6 +56,19 @@ def runs(monkeypatch):
         monkeypatch.setitem(vars(sys.modules[name]), "range", lambda *ends: map(Index, range(*ends)))
 
 
+@pytest.fixture
+def trains(name):
+    """On Hopper with an older Triton, the peer refuses some backward passes unless TileLang is there."""
+    from fla import utils
+
+    if (
+        name in ("fla:comba", "fla:gated_deltanet")
+        and utils.IS_NVIDIA_HOPPER
+        and not utils.TRITON_ABOVE_3_7_1
+    ):
+        pytest.importorskip("tilelang")
+
+
 def make_layer(name, device="cpu", **options):
     subject = Subject(name, device, {"hidden_size": 2 * HEAD_DIM})
     return subject.build(**{"dtype": DTYPE, "backend": "auto", **subject.known(**OPTIONS), **options})
@@ -71,7 +84,7 @@ def make_model(pattern, device="cpu", **layer_options):
 
 
 @each_or("fla:gla", "fla:mamba2")
-@pytest.mark.usefixtures("runs")
+@pytest.mark.usefixtures("runs", "trains")
 def test_packing_and_padding_give_each_sequence_alone(name, device):
     layer = make_layer(name, device)
     for sizes, tail in PACKINGS if THOROUGH else [([0, 3, 0, 1], 2)]:
@@ -80,7 +93,7 @@ def test_packing_and_padding_give_each_sequence_alone(name, device):
         check_masked(layer, rows, filler, dtype, BUDGET)
 
 
-@pytest.mark.usefixtures("runs")
+@pytest.mark.usefixtures("runs", "trains")
 @each_or("fla:mamba2")
 def test_the_adapter_adds_nothing_and_takes_any_mask(name, device):
     layer = make_layer(name, device)
