@@ -39,7 +39,7 @@ def each_or(*few):
 
 
 @pytest.fixture
-def runs(monkeypatch):
+def runs(monkeypatch, untuned):
     """Without a GPU, let the layers run in the interpreter."""
     if ON_GPU:
         return
@@ -57,7 +57,7 @@ def runs(monkeypatch):
 
 
 @pytest.fixture
-def trains(name):
+def trains(name, untuned):
     """On Hopper with an older Triton, the peer refuses some backward passes unless TileLang is there."""
     from fla import utils
 
