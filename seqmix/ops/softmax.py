@@ -4,6 +4,7 @@ logit[i, j] = scale * k_j' q_i + (g_{j+1} + ... + g_i)
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -45,19 +46,27 @@ def attention(
 
     is_dense = g is None and cu_seqlens is None and (window is None or window >= shapes["T"])
     if backend == "auto" and is_dense and scale > 0 and _sdpa_is_fused(q, k, v):
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        with no_autocast(q.device):
-            grouped = shapes["HQ"] != shapes["H"]
-            out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped)
-        return out.transpose(1, 2).contiguous()
+        return _by_sdpa(q, k, v, scale)
     backend = resolve_backend(backend, "attention", q.device, q.dtype, max(shapes["K"], shapes["V"]))
     return _IMPLEMENTATIONS[backend](q, k, v, g, scale, window, cu_seqlens, prune)
+
+
+def _by_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Flash attention takes values as wide as the keys, so wider ones go through it in halves."""
+    sdpa = partial(F.scaled_dot_product_attention, is_causal=True, scale=scale)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    parts = [v] if v.shape[-1] == k.shape[-1] else v.chunk(2, -1)
+    with no_autocast(q.device):
+        outs = [sdpa(q, k, part, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2) for part in parts]
+    return outs[0].contiguous() if len(outs) == 1 else torch.cat(outs, -1).contiguous()
 
 
 def _sdpa_is_fused(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether flash attention applies. Elsewhere SDPA may build the whole matrix of logits."""
     size = q.shape[-1]
-    if torch.are_deterministic_algorithms_enabled() or q.numel() == 0 or v.shape[-1] != size:
+    # Up to 128 channels the kernels take wide values without spilling, and need only one pass.
+    widths = (size, 2 * size) if size > 64 else (size,)
+    if torch.are_deterministic_algorithms_enabled() or q.numel() == 0 or v.shape[-1] not in widths:
         return False
     if any(x.stride(-1) != 1 for x in (q, k, v)):
         return False

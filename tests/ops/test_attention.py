@@ -19,7 +19,7 @@ def calls_sdpa(sizes=(64, 64), gated=False, **options):
     return sdpa.called
 
 
-@pytest.mark.parametrize("options", [{}, {"window": 70}, {"scale": 0.05}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"window": 70}, {"scale": 0.05}, {"sizes": (128, 256)}], ids=str)
 def test_auto_takes_sdpa_for_dense_ungated_input(options):
     assert calls_sdpa(**options)
 
