@@ -102,6 +102,8 @@ def test_the_seed_decides_the_model_and_a_second_run_says_that_it_replaces(text,
     ],
 )
 def test_mistakes_are_explained_before_training(flags, message, text, tmp_path, monkeypatch, capsys):
+    if "fla:" in flags:
+        pytest.importorskip("fla.layers")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(loop, "train", lambda *_, **__: pytest.fail("training began"))
     Path("nothing").mkdir()
