@@ -1,0 +1,55 @@
+"""One block of a language model."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seqmix.layers.cache import Cache
+from seqmix.layers.precision import RMSNorm
+from seqmix.layers.registry import build
+from seqmix.models.config import HybridConfig
+from seqmix.models.pattern import LayerSpec, build_options
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    """A mixer, then an MLP, each behind a norm and added to the residual stream."""
+
+    def __init__(self, config: HybridConfig, spec: LayerSpec) -> None:
+        super().__init__()
+        assert config.intermediate_size is not None  # the config has filled it in
+        self.mixer_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mixer = build(spec["type"], config.hidden_size, **build_options(spec))
+        self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
+
+    def forward(
+        self,
+        x: Tensor,
+        stream: Tensor | None,
+        cu_seqlens: Tensor | None,
+        attention_mask: Tensor | None,
+        cache: Cache | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`stream` is None until a `StreamMixer` starts it, and passes other mixers unchanged."""
+        mixer: Any = self.mixer  # perhaps wrapped, by checkpointing or the compiler
+        call = {"cu_seqlens": cu_seqlens, "attention_mask": attention_mask, "cache": cache}
+        has_stream, normed = hasattr(mixer, "start_stream"), self.mixer_norm(x)
+        if has_stream:
+            y, stream = mixer(normed, stream=mixer.start_stream(normed) if stream is None else stream, **call)
+        else:
+            y = mixer(normed, **call)
+        x = x + y
+        y = self.mlp(self.mlp_norm(x))
+        return x + y, mixer.update_stream(stream, y) if has_stream else stream
