@@ -18,6 +18,7 @@ from seqmix import HybridLM, cli
 from seqmix.training import command, loop
 from seqmix.training.conversion import convert
 from seqmix.training.corpus import MAX_HELD_OUT
+from seqmix.training.devices import pick_device
 from seqmix.training.text import read_standard_library, read_text
 
 REACH = 8  # the long windows, in training lengths
@@ -115,7 +116,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", help="default: cuda if there is one, else cpu")
     parser.add_argument("--out", type=Path, help="a .json file; the plot goes beside it (default: a new one)")
     args = parser.parse_args(argv)
-    device = command.pick_device(args.device)
+    device = pick_device(args.device)
     size, text = SIZES[args.size or ("gpu" if device.type == "cuda" else "cpu")], io.BytesIO()
     if args.text:
         read_text(args.text, text)

@@ -1,21 +1,20 @@
 """The `seqmix` command line: arguments in, exit status out."""
 
 import argparse
-import math
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 import seqmix
+from seqmix import flags
 from seqmix.check import cases
 from seqmix.check import command as check
 from seqmix.ops.backends import BACKENDS
-from seqmix.training import command, export, generate, sampling
+from seqmix.training import command, export, generate, loop, sampling
 from seqmix.training.conversion import command as convert
 from seqmix.training.conversion import settings
+from seqmix.training.failures import CommandError
 from seqmix.training.text import DEFAULT_FIELD
 
 _DEVICE_HELP = "cpu, cuda, cuda:1, ... (default: cuda if there is one, else cpu)"
@@ -26,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, run = arguments.pop("command"), arguments.pop("run")
     try:
         run(**arguments)
-    except command.CommandError as error:
+    except CommandError as error:
         print(f"seqmix {name}: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -42,30 +41,15 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="seqmix", description=seqmix.__doc__)
     parser.add_argument("--version", action="version", version=f"seqmix {seqmix.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "train a byte-level language model, report its held-out loss and save it"
-    _add_train(
-        commands.add_parser("train", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
-    )
-    summary = "convert a trained model's RoPE layers to PaTH"
-    _add_convert(
-        commands.add_parser("convert", help=summary, description=f"C{summary[1:]}.", allow_abbrev=False)
-    )
-    summary = "continue a prompt with a saved model"
-    _add_generate(
-        commands.add_parser(
-            "generate", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
-        )
-    )
-    summary = "turn a run's latest checkpoint into a model folder"
-    _add_export(
-        commands.add_parser(
-            "export", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
-        )
-    )
-    summary = "compare every kernel that this device would use with float64"
-    _add_check(
-        commands.add_parser("check", help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
-    )
+    for name, add_flags, summary in (
+        ("train", _add_train, "train a byte-level language model, report its held-out loss and save it"),
+        ("convert", _add_convert, "convert a trained model's RoPE layers to PaTH"),
+        ("generate", _add_generate, "continue a prompt with a saved model"),
+        ("export", _add_export, "turn a run's latest checkpoint into a model folder"),
+        ("check", _add_check, "compare every kernel that this device would use with float64"),
+    ):
+        sentence = f"{summary[0].upper()}{summary[1:]}."
+        add_flags(commands.add_parser(name, help=summary, description=sentence, allow_abbrev=False))
     return parser
 
 
@@ -78,13 +62,16 @@ def _add_check(parser: argparse.ArgumentParser) -> None:
     add_list(
         "--head-size",
         dest="head_sizes",
-        type=_integer(1),
+        type=flags.integer(1),
         metavar="N",
         help=f"for keys and values, in every pairing (default: {' '.join(map(str, check.GPU_HEAD_SIZES))}; "
         f"on a CPU {' '.join(map(str, check.CPU_HEAD_SIZES))})",
     )
     parser.add_argument(
-        "--processes", type=_integer(1), metavar="N", help="cases to run at once (default: as many as fit)"
+        "--processes",
+        type=flags.integer(1),
+        metavar="N",
+        help="cases to run at once (default: as many as fit)",
     )
 
 
@@ -93,55 +80,59 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "model",
-        type=_name_or_path,
+        type=flags.name_or_path,
         metavar="MODEL",
         help="a seqmix folder, or a Llama, Mistral or Qwen3 model's name or folder",
     )
     add("--to", metavar="TYPE", help=f"{' or '.join(settings.TARGETS)} (default: {settings.Settings.to})")
     add(
         "--layers",
-        type=_indices,
+        type=flags.indices,
         metavar="LIST",
         help='the layers to convert, from 0, such as "0,4-7" (default: every rope layer)',
     )
     _add_text(parser, default=None)
-    add("--out", type=_path, required=True, metavar="DIR", help="where to save")
+    add("--out", type=flags.path, required=True, metavar="DIR", help="where to save")
     add("--device", help=_DEVICE_HELP)
     add(
         "--dtype",
         choices=settings.DTYPES,
         help="to compute in (default: bfloat16 on a GPU that has it, else float32)",
     )
-    add("--seed", type=_integer(0), metavar="N", help="for new weights and batches (default: 0)")
+    add("--seed", type=flags.integer(0), metavar="N", help="for new weights and batches (default: 0)")
     _add_checkpoints(parser)
     _add_sizes(
         parser,
         settings.default_settings("cpu"),
         settings.default_settings("cuda"),
-        seq_len=(_integer(1), "tokens a sequence"),
-        batch_size=(_integer(1), "sequences a step"),
-        held_out=(_integer(1), "the most tokens to hold out"),
-        match_steps=(_integer(0), "steps to match each layer's output"),
-        distil_steps=(_integer(0), "steps to match the teacher's predictions"),
-        train_steps=(_integer(0), "steps of ordinary training, of every weight"),
-        **{f"{stage}_lr": (_rate, f"peak learning rate to {stage}") for stage in settings.STAGES},
+        seq_len=(flags.integer(1), "tokens a sequence"),
+        batch_size=(flags.integer(1), "sequences a step"),
+        held_out=(flags.integer(1), "the most tokens to hold out"),
+        match_steps=(flags.integer(0), "steps to match each layer's output"),
+        distil_steps=(flags.integer(0), "steps to match the teacher's predictions"),
+        train_steps=(flags.integer(0), "steps of ordinary training, of every weight"),
+        **{f"{stage}_lr": (flags.rate, f"peak learning rate to {stage}") for stage in settings.STAGES},
     )
 
 
 def _add_export(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=export.run)
-    parser.add_argument("folder", type=_path, metavar="DIR", help="the --out of `seqmix train` or `convert`")
-    parser.add_argument("--out", type=_path, required=True, metavar="DIR", help="where to save the model")
+    parser.add_argument(
+        "folder", type=flags.path, metavar="DIR", help="the --out of `seqmix train` or `convert`"
+    )
+    parser.add_argument(
+        "--out", type=flags.path, required=True, metavar="DIR", help="where to save the model"
+    )
 
 
 def _add_generate(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=generate.run)
     add = parser.add_argument
-    add("folder", type=_path, metavar="DIR", help="a folder that train, convert or HybridLM.save wrote")
+    add("folder", type=flags.path, metavar="DIR", help="a folder that train, convert or HybridLM.save wrote")
     add("--prompt", required=True, metavar="TEXT", help="the text to continue")
     add(
         "--max-new-tokens",
-        type=_integer(0),
+        type=flags.integer(0),
         default=500,
         metavar="N",
         help="tokens to add (default: %(default)s)",
@@ -153,9 +144,9 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
         metavar="T",
         help="0 takes the likeliest token (default: %(default)s)",
     )
-    add("--top-k", type=_integer(1), metavar="N", help="sample from the N likeliest tokens")
+    add("--top-k", type=flags.integer(1), metavar="N", help="sample from the N likeliest tokens")
     add("--top-p", type=float, metavar="P", help="sample from the fewest tokens that hold probability P")
-    add("--seed", type=_integer(0), metavar="N", help="to repeat a sample (default: a new one each run)")
+    add("--seed", type=flags.integer(0), metavar="N", help="to repeat a sample (default: a new one each run)")
     add("--device", help=_DEVICE_HELP)
 
 
@@ -170,7 +161,11 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     )
     _add_text(parser, default="this Python's standard library")
     parser.add_argument(
-        "--out", type=_path, default="runs/model", metavar="DIR", help="where to save (default: %(default)s)"
+        "--out",
+        type=flags.path,
+        default="runs/model",
+        metavar="DIR",
+        help="where to save (default: %(default)s)",
     )
     parser.add_argument("--device", help=_DEVICE_HELP)
     parser.add_argument(
@@ -178,7 +173,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--seed",
-        type=_integer(0),
+        type=flags.integer(0),
         default=0,
         metavar="N",
         help="for weights and batches (default: %(default)s)",
@@ -187,26 +182,28 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("several processes", "For `torchrun ... -m seqmix train`.").add_argument
     add("--shard", action="store_true", help="shard the model and optimiser with FSDP2 (default: DDP)")
-    add("--context-parallel", type=_integer(1), metavar="N", help="spread each sequence over N processes")
+    add(
+        "--context-parallel", type=flags.integer(1), metavar="N", help="spread each sequence over N processes"
+    )
 
     _add_sizes(
         parser,
         command.CPU_SIZES,
         command.GPU_SIZES,
-        steps=(_integer(1), "optimiser steps"),
-        hidden_size=(_integer(1), "width of the model"),
-        num_heads=(_integer(1), "heads a layer; the default follows --hidden-size"),
-        num_layers=(_integer(1), "blocks; the default is rounded up to whole patterns"),
-        seq_len=(_integer(1), "bytes a sequence"),
-        batch_size=(_integer(1), "sequences a step, over all processes"),
-        lr=(_rate, "peak learning rate"),
+        steps=(flags.integer(1), "optimiser steps"),
+        hidden_size=(flags.integer(1), "width of the model"),
+        num_heads=(flags.integer(1), "heads a layer; the default follows --hidden-size"),
+        num_layers=(flags.integer(1), "blocks; the default is rounded up to whole patterns"),
+        seq_len=(flags.integer(1), "bytes a sequence"),
+        batch_size=(flags.integer(1), "sequences a step, over all processes"),
+        lr=(flags.rate, "peak learning rate"),
     )
 
 
 def _add_text(parser: argparse.ArgumentParser, default: str | None) -> None:
     parser.add_argument(
         "--text",
-        type=_path,
+        type=flags.path,
         nargs="+",
         action="extend",
         metavar="PATH",
@@ -225,8 +222,8 @@ def _add_checkpoints(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("checkpoints").add_argument
     add(
         "--checkpoint-every",
-        type=_integer(1),
-        default=command.DEFAULT_CHECKPOINT_EVERY,
+        type=flags.integer(1),
+        default=loop.DEFAULT_CHECKPOINT_EVERY,
         metavar="N",
         help="steps between checkpoints (default: %(default)s)",
     )
@@ -241,43 +238,6 @@ def _add_sizes(
         group.add_argument(
             f"--{name.replace('_', '-')}",
             type=parse,
-            metavar="RATE" if parse is _rate else "N",
+            metavar="RATE" if parse is flags.rate else "N",
             help=f"{meaning} ({getattr(cpu, name)} / {getattr(gpu, name)})",
         )
-
-
-def _integer(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) < 2**63):
-            raise argparse.ArgumentTypeError(f"must be a whole number from {least} to 2^63 - 1, got {text!r}")
-        return int(text)
-
-    return parse
-
-
-def _rate(text: str) -> float:
-    try:
-        rate = float(text)
-    except ValueError:
-        rate = math.nan
-    if not 0 < rate < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a positive number, got {text!r}")
-    return rate
-
-
-def _indices(text: str) -> list[int]:
-    spans = [re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", part) for part in text.split(",")]
-    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
-    if not all(ranges):
-        raise argparse.ArgumentTypeError(f'must be indices and rising ranges, such as "0,4-7", got {text!r}')
-    return [index for indices in ranges for index in indices]
-
-
-def _path(text: str) -> Path:
-    return Path(_name_or_path(text))
-
-
-def _name_or_path(text: str) -> str:
-    if not text:  # an unset shell variable, which Path would read as the current folder
-        raise argparse.ArgumentTypeError("must be a path, got an empty string")
-    return os.path.expanduser(text)

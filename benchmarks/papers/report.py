@@ -10,7 +10,7 @@ from benchmarks.papers.experiment import Experiment, Run
 from benchmarks.papers.ledger import Ledger, file_name
 from benchmarks.papers.tasks import EXPERIMENTS
 from benchmarks.report import FOLDER, machine_line, markdown_table
-from seqmix.cli import _rate
+from seqmix import flags
 from seqmix.ops.backends import BACKENDS
 
 
@@ -108,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--results", type=Path, default=results.FOLDER, help="default: benchmarks/results")
     parser.add_argument("--out", type=Path, help="default: docs/generated")
     parser.add_argument("--backend", choices=BACKENDS, default="auto", help="as it was run; needs --out")
-    parser.add_argument("--budget", type=_rate, default=1, help="likewise")
+    parser.add_argument("--budget", type=flags.rate, default=1, help="likewise")
     args = parser.parse_args(argv)
     if not args.results.is_dir():
         parser.error(f"{args.results} is not a folder")

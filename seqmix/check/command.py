@@ -13,7 +13,8 @@ from tqdm import tqdm
 
 from seqmix.check.cases import DTYPES, OPS, Case, Finding, select
 from seqmix.ops.backends import HEAD_LIMITS, resolve_backend
-from seqmix.training.command import CommandError, pick_device
+from seqmix.training.devices import pick_device
+from seqmix.training.failures import CommandError
 from seqmix.training.report import device_name
 
 # The kernels fill every head up to one of these. The torch backend treats all sizes alike.

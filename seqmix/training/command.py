@@ -1,8 +1,8 @@
 """`seqmix train`: check all that can fail, train a byte-level model, report, save and show a sample."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,13 @@ from seqmix.models.pattern import parse_pattern
 from seqmix.training import loop
 from seqmix.training.checkpoints import Checkpoint, Checkpoints, written_in
 from seqmix.training.corpus import VOCAB_SIZE, Corpus
+from seqmix.training.devices import describe_backends, pick_device
+from seqmix.training.failures import CommandError, blaming, not_finite
 from seqmix.training.report import Report
 from seqmix.training.text import read_standard_library, read_text, scratch_file
 from seqmix.training.vocabulary import check_no_tokenizer
 
 DEFAULT_LAYERS = "gated_deltanet,path,deltanet,path_fox"
-DEFAULT_CHECKPOINT_EVERY = 1000
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,6 @@ class Sizes:
 
 CPU_SIZES = Sizes(hidden_size=128, num_heads=2, num_layers=4, seq_len=128, batch_size=8, steps=500, lr=4e-3)
 GPU_SIZES = Sizes(hidden_size=384, num_heads=6, num_layers=8, seq_len=512, batch_size=32, steps=800, lr=2e-3)
-
-
-class CommandError(Exception):
-    """A failure that the user can put right; its message is all they need."""
 
 
 def run(
@@ -179,21 +176,6 @@ def _train_and_save(
     report.say("saved", str(checkpoints.out))
 
 
-def pick_device(name: str | None) -> torch.device:
-    """Return the device called `name` if this machine has it. By default, a CUDA GPU or else the CPU."""
-    if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    present = ["cpu"]
-    if accelerator := torch.accelerator.current_accelerator(check_available=True):
-        present += [
-            accelerator.type,
-            *(f"{accelerator.type}:{i}" for i in range(torch.accelerator.device_count())),
-        ]
-    if name not in present:
-        raise ValueError(f"there is no device {name!r} here; choose from {', '.join(present)}")
-    return torch.device(name)
-
-
 def choose_sizes(device: torch.device, pattern_length: int, given: dict[str, Any]) -> Sizes:
     """Fill in the sizes that were not given, so that they agree with those that were."""
     defaults = GPU_SIZES if device.type == "cuda" else CPU_SIZES
@@ -214,31 +196,3 @@ def choose_sizes(device: torch.device, pattern_length: int, given: dict[str, Any
             f"--num-layers must be a multiple of the {pattern_length} in --layers, got {sizes.num_layers}"
         )
     return sizes
-
-
-def not_finite(error: FloatingPointError, out: Path, rate_flag: str) -> CommandError:
-    kept = Checkpoint.latest(out)
-    outcome = f"{kept.path} is kept" if kept else "Nothing was saved"
-    return CommandError(f"{error}; try a lower {rate_flag}. {outcome}.")
-
-
-@contextmanager
-def blaming(flag: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError, ImportError) as error:
-        raise CommandError(f"{flag}: {error}") from error
-
-
-def describe_backends(model: HybridLM, device: torch.device, dtype: torch.dtype | None = None) -> str:
-    """Name the backend of each op, or raise `ValueError` if a layer insists on one that cannot run."""
-    dtype = dtype or loop.compute_dtype(device)
-    by_op = {
-        op: backend
-        for layer in model.modules()
-        if isinstance(layer, SequenceMixer)
-        for op, backend in layer._backends(device, dtype).items()
-    }
-    if len(set(by_op.values())) == 1:
-        return next(iter(by_op.values()))
-    return ", ".join(f"{backend} for {op}" for op, backend in by_op.items())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from seqmix.models import storage
 from seqmix.training.checkpoints import Checkpoint
-from seqmix.training.command import blaming
+from seqmix.training.failures import blaming
 from seqmix.training.vocabulary import saved_vocabulary
 
 

@@ -6,7 +6,8 @@ import torch
 
 from seqmix.models import HybridLM
 from seqmix.models.generation import Sampler
-from seqmix.training.command import CommandError, blaming, describe_backends, pick_device
+from seqmix.training.devices import describe_backends, pick_device
+from seqmix.training.failures import CommandError, blaming
 from seqmix.training.sampling import print_continuation
 from seqmix.training.vocabulary import saved_vocabulary
 

@@ -15,6 +15,8 @@ from tqdm import tqdm
 from seqmix.distributed.ranks import Ranks
 from seqmix.training.corpus import Corpus
 
+DEFAULT_CHECKPOINT_EVERY = 1000
+
 _WEIGHT_DECAY = 0.1
 _MAX_GRADIENT_NORM = 1.0
 _SECONDS_BETWEEN_READS = 1.0

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
-from seqmix.training.decoding import NotTextError, read_pieces
+from seqmix.training.textfile import NotTextError, read_pieces
 
 DEFAULT_FIELD = "text"
 

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqmix.training import decoding
+from seqmix.training import textfile
 from seqmix.training.corpus import Corpus
 from seqmix.training.text import read_standard_library, read_text, scratch_file
 
@@ -38,7 +38,7 @@ def read(path, **options):
     ],
 )
 def test_every_way_of_saving_gives_the_same_bytes(mark, encoding, line_end, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_PIECE_BYTES", 7)  # so that pieces end inside characters and CRLFs
+    monkeypatch.setattr(textfile, "_PIECE_BYTES", 7)  # so that pieces end inside characters and CRLFs
     (tmp_path / "text").write_bytes(mark + (SAMPLE * 300).replace("\n", line_end).encode(encoding))
     assert read(tmp_path / "text") == (SAMPLE * 300).encode()
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from seqmix.training.command import CommandError, not_finite
 from seqmix.training.conversion.run import convert
+from seqmix.training.failures import CommandError, not_finite
 
 
 def run(*, out: Path, **arguments: Any) -> None:

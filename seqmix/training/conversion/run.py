@@ -19,11 +19,11 @@ from seqmix.layers.options import positive_int
 from seqmix.models import HybridLM, storage
 from seqmix.training import loop
 from seqmix.training.checkpoints import Checkpoint, Checkpoints
-from seqmix.training.command import DEFAULT_CHECKPOINT_EVERY, describe_backends, pick_device
 from seqmix.training.conversion.settings import DTYPES, choose_settings
 from seqmix.training.conversion.stages import Pair, freeze
 from seqmix.training.conversion.student import build_student, choose_layers
 from seqmix.training.corpus import Corpus
+from seqmix.training.devices import describe_backends, pick_device
 from seqmix.training.report import Report
 from seqmix.training.text import DEFAULT_FIELD, read_text, scratch_file
 from seqmix.training.vocabulary import Vocabulary, saved_vocabulary
@@ -52,7 +52,7 @@ def convert(
     *,
     text_field: str = DEFAULT_FIELD,
     device: torch.device | str | None = None,
-    checkpoint_every: int = DEFAULT_CHECKPOINT_EVERY,
+    checkpoint_every: int = loop.DEFAULT_CHECKPOINT_EVERY,
     resume: bool = False,
     **settings: Any,
 ) -> Conversion:
