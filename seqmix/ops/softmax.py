@@ -54,10 +54,12 @@ def attention(
 def _by_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """Flash attention takes values as wide as the keys, so wider ones go through it in halves."""
     sdpa = partial(F.scaled_dot_product_attention, is_causal=True, scale=scale)
+    if q.shape[2] != k.shape[2]:  # A branch, since SDPA refuses the compiler's symbolic truth values.
+        sdpa = partial(sdpa, enable_gqa=True)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     parts = [v] if v.shape[-1] == k.shape[-1] else v.chunk(2, -1)
     with no_autocast(q.device):
-        outs = [sdpa(q, k, part, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2) for part in parts]
+        outs = [sdpa(q, k, part).transpose(1, 2) for part in parts]
     return outs[0].contiguous() if len(outs) == 1 else torch.cat(outs, -1).contiguous()
 
 

@@ -48,3 +48,13 @@ def test_autocast_does_not_narrow_sdpa():
 @pytest.mark.parametrize("scale", [0, -0.1])
 def test_a_scale_that_is_not_positive(case, scale):
     case.check(case.inputs(70), scale=scale)
+
+
+@pytest.mark.parametrize("sizes", [(64, 64), (128, 256)], ids=str)
+def test_sdpa_compiles_for_any_number_of_heads(sizes):
+    torch.compiler.reset()
+    case = Case(ATTENTION, "auto", DTYPE, sizes, gated=False, bounded=False)
+    compiled = torch.compile(case.forward, fullgraph=True, backend="eager")
+    for heads, groups in [(2, 1), (3, 1), (2, 2)]:
+        inputs = case.inputs(9, heads=heads, groups=groups)
+        case.assert_close(compiled(inputs), case.forward(inputs))
