@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from seqmix.accuracy import OPS, call, differentiate, make_inputs
@@ -22,7 +23,7 @@ from tests.ops.cases import (
 
 def as_slice(x):
     """The same values inside a wider tensor of NaN, at an odd offset."""
-    wide = x.new_full([n + 3 for n in x.shape], torch.nan)
+    wide = x.new_full([n + 3 for n in x.shape], torch.nan if x.is_floating_point() else -1)
     return wide[tuple(slice(1, n + 1) for n in x.shape)].copy_(x)
 
 
@@ -41,6 +42,14 @@ def test_strided_inputs_and_broadcast_gradients(case, view):
     ones = {name: torch.ones_like(y).contiguous() for name, y in results.items()}
     gradients = {f"d{name}": x.grad for name, x in leaves.items()}
     case.assert_close(results | gradients, case.run(inputs, ones)[0], ones)
+
+
+@each_case(backend="triton")
+def test_a_hook_may_hand_back_saved_tensors_with_other_strides(case):
+    inputs = case.inputs(70, heads=2, states=1)
+    expected, upstream = case.run(inputs)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: as_slice(x.detach()), lambda x: x):
+        assert_identical(case.run(inputs, upstream)[0], expected)
 
 
 @each_case(op=DELTA)
@@ -127,6 +136,21 @@ def test_the_kernels_refuse_a_second_derivative(case):
     (dq,) = torch.autograd.grad(case.forward(inputs)["out"].sum(), inputs["q"], create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         dq.sum().backward()
+
+
+@each_case(backend="triton")
+def test_the_kernels_refuse_a_tangent(case):
+    def of_values(v):
+        return case.forward(inputs | {"v": v})["out"]
+
+    inputs, refusal = case.inputs(5), pytest.raises(NotImplementedError, match="no forward-mode derivative")
+    v, expected = inputs["v"], of_values(inputs["v"])
+    with refusal:
+        torch.func.jvp(of_values, (v,), (v,))
+    with forward_ad.dual_level():
+        assert torch.equal(of_values(v), expected)
+        with refusal:
+            of_values(forward_ad.make_dual(v, v.clone()))
 
 
 @each_case(backend=("torch", "triton"), bounded=BOTH)

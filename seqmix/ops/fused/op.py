@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Result = TypeVar("Result")
 
@@ -22,6 +23,10 @@ def is_plain_call(*arguments: Any) -> bool:
     # This also holds for meta and batched tensors, and for every tensor while a dispatch mode is active.
     special = torch._C._dispatch_isTensorSubclassLike
     return not any(special(x) for x in arguments if isinstance(x, Tensor))
+
+
+def _has_tangent(x: Any) -> bool:
+    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 
 class Op(Generic[Result]):
@@ -46,6 +51,8 @@ class Op(Generic[Result]):
         self._recorded = function.apply
 
     def __call__(self, *arguments: Any) -> Result:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):  # It would be dropped.
+            raise NotImplementedError(f"{self._name} has no forward-mode derivative; use backend='reference'")
         if not is_plain_call(*arguments):
             return self._registered(*arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):

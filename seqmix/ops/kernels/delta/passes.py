@@ -136,7 +136,8 @@ class DeltaCall:
 
     def backward(self, d_out: Tensor, d_final: Tensor | None, *saved: Tensor) -> list[Tensor]:
         """The gradients of q, k, v, beta and, of g and the initial state, those that were given."""
-        chunks, spans, summaries = self._unpack(saved)
+        # A hook on saved tensors may have laid them out afresh.
+        chunks, spans, summaries = self._unpack(tuple(map(widen, saved)))
         (q, k, v, beta, g), formats, heads = self.inputs, self.formats, self.sizes.heads
         d_out, slots = widen(d_out, formats.value_size), chunks.factors.shape[0]
         dq, dv = v.new_empty((*beta.shape, formats.key_size)), torch.empty_like(v)

@@ -90,6 +90,7 @@ class PathCall:
     def backward(self, d_out: Tensor, out: Tensor, *saved: Tensor) -> list[Tensor]:
         """The gradients of q, k and v, then in float32 those of any w, beta and g."""
         plan, sizes = self.plan, self.plan.sizes
+        saved = tuple(map(widen, saved))  # A hook on saved tensors may have laid them out afresh.
         log_totals, longest, reflections = saved[0], saved[1].clone(), Reflections(*saved[2:])
         d_out, out = self._as_values(d_out), widen(out, plan.formats.value_size)
         flow = None if self.g is None else self.g.new_zeros(plan.query_heads, sizes.levels + 1, sizes.padded)
