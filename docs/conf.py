@@ -17,3 +17,5 @@ autodoc_typehints = "none"
 html_theme = "furo"
 html_title = f"seqmix {release}"
 html_show_copyright = False
+html_static_path = ["_static"]
+html_css_files = ["tables.css"]
