@@ -3,6 +3,7 @@
 ``--hypothesis-profile=long`` draws many more examples, and shrinks the ones that fail.
 """
 
+import gc
 import os
 
 import pytest
@@ -13,9 +14,10 @@ HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.interpreter import check_numpy, patch_once_per_launch
+    from tests.interpreter import check_numpy, patch_once_per_launch, skip_discarded_checks
 
     patch_once_per_launch()
+    skip_discarded_checks()
 if "PYTEST_XDIST_WORKER" in os.environ:
     # In subprocesses too: the number of threads sets the order of sums, and so the last bits.
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -30,6 +32,11 @@ settings.load_profile("default")
 def pytest_configure():
     if not HAS_GPU:
         check_numpy()
+
+
+def pytest_collection_finish():
+    # The interpreter makes millions of small objects, and each full collection would walk every import again.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,8 @@ It swaps every function of ``triton.language`` for an interpreted one at each la
 of a helper. These kernels call many small helpers, and the repeats would take most of the run.
 """
 
+import dataclasses
+
 import numpy
 import pytest
 import triton
@@ -36,3 +38,9 @@ def patch_once_per_launch():
 
     interpreter.GridExecutor.__call__ = launch_afresh
     interpreter.InterpretedFunction.__call__ = call_helper
+
+
+def skip_discarded_checks():
+    """Each integer operation is repeated in 64 bits, for an assertion that only debug mode makes."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)

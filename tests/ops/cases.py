@@ -110,6 +110,16 @@ def cases(op=None, backend=BACKENDS, dtype=torch.float32, sizes=None, gated=True
     return params
 
 
+def interpreted_only_if(is_quick, params):
+    """Leave the other interpreted cases to ``-m slow``. A GPU runs them all."""
+    slow = pytest.mark.slow
+    return [
+        param._replace(marks=[*param.marks, slow]) if case.interpreted and not is_quick(case) else param
+        for param in params
+        for case in param.values
+    ]
+
+
 def each_case(**choices):
     return pytest.mark.parametrize("case", cases(**choices))
 

@@ -21,6 +21,7 @@ from tests.ops.cases import (
     boundaries,
     cases,
     each_case,
+    interpreted_only_if,
     packing,
 )
 
@@ -77,8 +78,13 @@ def check_drawn_calls(case, sizes):
 
 @pytest.mark.parametrize(
     "case",
-    cases(gated=BOTH, bounded=BOTH, backend=("torch", "triton"))
-    + cases(gated=BOTH, bounded=BOTH, backend="triton", dtype=HALF)
+    interpreted_only_if(
+        lambda case: case.gated == case.bounded, cases(gated=BOTH, bounded=BOTH, backend=("torch", "triton"))
+    )
+    + interpreted_only_if(
+        lambda case: case.gated and case.bounded,
+        cases(gated=BOTH, bounded=BOTH, backend="triton", dtype=HALF),
+    )
     + cases(op=ATTENTION, bounded=True, backend="triton", dtype=torch.float16, sizes=[(32, 64)])
     + cases(bounded=True, backend=("reference", "torch"), dtype=torch.bfloat16),
 )
@@ -120,7 +126,13 @@ def test_head_sizes_and_dtypes(case):
     case.check(case.inputs(135, "random", states=1), "random", **packing(case, 0, 133))
 
 
-@each_case(op=DELTA, backend="triton", dtype=HALF, sizes=list(product((64, 128), (64, 128, 256))))
+@pytest.mark.parametrize(
+    "case",
+    interpreted_only_if(
+        lambda case: case.sizes == (64, 128),
+        cases(op=DELTA, backend="triton", dtype=HALF, sizes=list(product((64, 128), (64, 128, 256)))),
+    ),
+)
 def test_a_lone_long_sequence_at_each_pair_of_head_sizes(case):
     """It is long enough to be split into parts, wherever the head sizes allow that."""
     case.check(case.inputs(1030, "random", states=1, halve_beta=True), "random", halve_beta=True)
