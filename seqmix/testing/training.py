@@ -42,11 +42,14 @@ def gradients(subject: Subject) -> None:
     require(results.pop("output").any(), "the output is 0")
     for name, gradient in results.items():
         require(gradient.any(), f"{name} gets no gradient")
-        step = 1e-5 * gradient / gradient.norm()
-        slope, size = (loss(name, step) - loss(name, -step)) / 2e-5, float(gradient.norm())
+        # Along the gradient alone, entries that are wrongly 0 would never move.
+        size, other = float(gradient.norm()), noise(*gradient.shape, like=gradient, seed=4)
+        direction = gradient / size + other / (2 * other.norm())  # halved, so that they cannot cancel
+        claimed = float((gradient * direction).sum())
+        slope = (loss(name, 1e-5 * direction) - loss(name, -1e-5 * direction)) / 2e-5
         require(
-            abs(slope - size) <= 1e-3 * size + 1e-8,
-            f"the gradient of {name} has size {size:.6g}, but the slope along it is {slope:.6g}",
+            abs(slope - claimed) <= 1e-3 * size + 1e-8,
+            f"the gradient of {name} gives a slope of {claimed:.6g}, but finite differences give {slope:.6g}",
         )
 
 

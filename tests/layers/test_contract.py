@@ -64,6 +64,12 @@ class UnusedParameter(DeltaNet):
         self.gain = nn.Parameter(self.o_proj.weight.new_ones(3))
 
 
+class LosesATapsGradient(DeltaNet):
+    def __init__(self, hidden_size, num_heads, **options):
+        super().__init__(hidden_size, num_heads, **options)
+        self.q_conv1d.weight.register_hook(lambda gradient: gradient.index_fill(-1, torch.tensor(0), 0))
+
+
 class UnsetBuffer(DeltaNet):
     def __init__(self, hidden_size, num_heads, **options):
         super().__init__(hidden_size, num_heads, **options)
@@ -97,7 +103,8 @@ CountsFromTheCall = spoiled(lambda self, y: y + torch.arange(y.shape[1], device=
         ("lengths", differs_from_reference(lambda y: y.shape[1] == 65), "with 65 tokens"),
         ("head_sizes", differs_from_reference(lambda y: y.shape[3] == 17), "'head_v_dim': 17"),
         ("extremes", spoiled(lambda self, y: y / y.norm(dim=-1, keepdim=True)), "off by nan.* with zeros"),
-        ("gradients", spoiled(lambda self, y: (y + y.detach()) / 2), "the gradient of x has size"),
+        ("gradients", spoiled(lambda self, y: (y + y.detach()) / 2), "the gradient of x gives a slope"),
+        ("gradients", LosesATapsGradient, "the gradient of q_conv1d.weight gives a slope"),
         ("gradients", UnusedParameter, "gain gets no gradient"),
         ("modes", spoiled(lambda self, y: y + self.training), r"with eval\(\)"),
         ("precision", spoiled(lambda self, y: y + 300 - 300), "off by .* with autocast"),
