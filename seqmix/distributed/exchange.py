@@ -44,15 +44,11 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group
-        return _all_to_all(parts, group)
+        sent = parts.contiguous().view(-1)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group)
+        return received.view(parts.shape)
 
     @staticmethod
     def backward(ctx: Any, d_parts: Tensor) -> tuple[Tensor, None]:
-        return _all_to_all(d_parts, ctx.group), None
-
-
-def _all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
-    sent = parts.contiguous().view(-1)
-    received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=group)
-    return received.view(parts.shape)
+        return _AllToAll.apply(d_parts, ctx.group), None

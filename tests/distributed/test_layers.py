@@ -65,6 +65,22 @@ def test_context_parallel_equals_one_process(name, size, groups):
     groups[size].run(check_sliced_layer, name)
 
 
+def check_second_derivative():
+    def penalty_gradient(layer, x):
+        x = x.detach().requires_grad_()
+        (first,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0]
+
+    whole, rank = make_layer("gated_deltanet"), dist.get_rank()
+    layer, x = context_parallel(copy.deepcopy(whole), dist.group.WORLD), noise(1, 12, HIDDEN, like=whole)
+    expected = penalty_gradient(whole, x).chunk(2, dim=1)[rank]
+    torch.testing.assert_close(penalty_gradient(layer, x.chunk(2, dim=1)[rank]), expected)
+
+
+def test_a_second_derivative_crosses_the_ranks(groups):
+    groups[2].run(check_second_derivative)
+
+
 @pytest.mark.parametrize(
     ("size", "wrapper", "context_size"),
     [
