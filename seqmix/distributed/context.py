@@ -10,7 +10,7 @@ from seqmix.distributed.exchange import Exchange
 from seqmix.layers import MixContext, SequenceMixer
 from seqmix.layers.base import Tokens
 from seqmix.layers.padding import Packing, real_tokens
-from seqmix.models import HybridLM
+from seqmix.models.hybrid import Backbone
 from seqmix.ops.checks import Shapes
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -36,7 +36,7 @@ def context_parallel(module: ModuleT, group: dist.ProcessGroup | None) -> Module
             "group must be a process group that this rank is in, such as mesh.get_group(name), "
             f"got {type(group).__name__}"
         )
-    members = [member for member in module.modules() if isinstance(member, SequenceMixer | HybridLM)]
+    members = [member for member in module.modules() if isinstance(member, SequenceMixer | Backbone)]
     if not members:
         raise ValueError(f"module must hold a seqmix layer, and this {type(module).__name__} has none")
     if group is not None:

@@ -83,9 +83,12 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
             attention_mask = past.new_part(attention_mask, shapes["T"])
         mask = real_tokens(shapes, None, attention_mask)
         real = inputs.new_ones(inputs.shape[:2], dtype=torch.bool) if mask is None else mask
-        packing = find_documents(
-            real, cu_seqlens if cu_seq_lens_q is None else cu_seq_lens_q, seq_idx, position_ids
-        )
+        boundaries, packing = cu_seqlens if cu_seq_lens_q is None else cu_seq_lens_q, None
+        if self._split is None:
+            packing = find_documents(real, boundaries, seq_idx, position_ids)
+            boundaries = None if packing is None else packing.cu_seqlens
+        else:
+            _check_slice(boundaries, seq_idx, position_ids, labels, kwargs.get("shift_labels"))
         if packing is not None and past is not None:
             raise ValueError("packed documents cannot be cached; pass use_cache=False and no cache")
 
@@ -101,7 +104,7 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
 
         hidden = self._hidden_states(
             inputs if packing is None else packing.pack(inputs),
-            None if packing is None else packing.cu_seqlens,
+            boundaries,
             mask if packing is None else None,
             None if past is None else past.prepare(self, shapes["B"]),
             embedded=input_ids is None,
@@ -171,6 +174,27 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
             layer = ModelCacheLayer.inside(model_kwargs[_CACHE])
             if generation_config.is_assistant:
                 layer.activate_past_recording(generation_config.num_assistant_tokens)
+
+
+def _check_slice(
+    boundaries: Tensor | None,
+    seq_idx: Tensor | None,
+    position_ids: Tensor | None,
+    labels: Tensor | None,
+    shift_labels: Tensor | None,
+) -> None:
+    """Refuse what would need the other ranks' tokens. No value is read, so every rank refuses alike."""
+    for name, marks in (("seq_idx", seq_idx), ("position_ids", position_ids)):
+        if boundaries is None and marks is not None:
+            raise ValueError(
+                f"under context parallelism a slice of {name} cannot show where documents start; "
+                "give the whole row's cu_seqlens, or leave it out"
+            )
+    if labels is not None and shift_labels is None:
+        raise ValueError(
+            "under context parallelism labels need shift_labels beside them, shifted before slicing: "
+            "a slice's last target is on the next rank"
+        )
 
 
 def _written(path: Path) -> int | None:

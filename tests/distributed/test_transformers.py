@@ -1,0 +1,52 @@
+"""transformers' form of the model under context parallelism."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from seqmix.distributed import context_parallel
+from tests.integrations.support import make_model, random_ids
+
+pytestmark = pytest.mark.xdist_group("gloo")
+
+IDS = random_ids(1, 12)
+
+
+def own(x):
+    return x.chunk(2, dim=1)[dist.get_rank()]
+
+
+def check_slices():
+    whole = make_model()
+    model = context_parallel(copy.deepcopy(whole), dist.group.WORLD)
+    mask, bounds = torch.arange(12)[None] >= 2, torch.tensor([0, 4, 9, 12])
+    positions = torch.cat([torch.arange(size) for size in bounds.diff()])[None]
+    for sliced, shared in [
+        ({}, {}),
+        ({"attention_mask": mask}, {}),
+        ({}, {"cu_seqlens": bounds}),
+        ({"position_ids": positions}, {"cu_seq_lens_q": bounds}),
+    ]:
+        actual = model(own(IDS), **{name: own(x) for name, x in sliced.items()}, **shared)
+        torch.testing.assert_close(actual.logits, own(whole(IDS, **sliced, **shared).logits))
+
+    targets = torch.nn.functional.pad(IDS[:, 1:], (0, 1), value=-100)
+    loss = model(own(IDS), labels=own(IDS), shift_labels=own(targets), num_items_in_batch=11).loss.detach()
+    dist.all_reduce(loss)
+    torch.testing.assert_close(loss, whole(IDS, labels=IDS).loss)
+
+
+def check_refusals():
+    model = context_parallel(make_model(), dist.group.WORLD)
+    for name in ("position_ids", "seq_idx"):
+        with pytest.raises(ValueError, match=f"a slice of {name} cannot show where documents start"):
+            model(own(IDS), **{name: own(torch.arange(12)[None] % 4)})
+    with pytest.raises(ValueError, match="labels need shift_labels"):
+        model(own(IDS), labels=own(IDS))
+
+
+@pytest.mark.parametrize("check", [check_slices, check_refusals])
+def test_context_parallel_equals_one_process_or_refuses(check, groups):
+    groups[2].run(check)
