@@ -67,9 +67,7 @@ def compile_rows(
                 # A side without Triton kernels runs in one process only, and may plan by the length.
                 shape = row.shortened(suite.warm_up_tokens) if side.uses_triton else row
                 call = partial(_reach_kernels, shape, name, settings.device, suite)
-                jobs.append(
-                    warmup.Job(f"{name} on {row.name}", call, side.uses_triton, side.uses_tilelang(row))
-                )
+                jobs.append(warmup.Job(f"{name} on {row.name}", call, side.uses_triton, side.uses_tilelang))
     return warmup.warm(jobs, processes, settings.timeout)
 
 

@@ -17,15 +17,13 @@ class Side(ABC):
 
     ours = False
     uses_triton = False
+    uses_tilelang = False
     plain_attention = False
     """Whether it leaves out the reflections, and so is judged against PaTH with beta = 0."""
 
     def unsupported(self, row: Row) -> str | None:
         """Why this side cannot run `row`, if it cannot."""
         return None
-
-    def uses_tilelang(self, row: Row) -> bool:
-        return False
 
     def convert(self, row: Row, inputs: Tensors) -> Tensors:
         """The inputs that this side takes, in its own form. Gradients flow back through this step."""
@@ -59,9 +57,6 @@ class Fla(Side):
     def unsupported(self, row: Row) -> str | None:
         return "no window" if row.window else None
 
-    def uses_tilelang(self, row: Row) -> bool:
-        return row.op == "delta_rule" and row.gate is not None
-
     def convert(self, row: Row, inputs: Tensors) -> Tensors:
         if row.op == "path_attention" and row.gate:
             # Its PaTH kernels multiply the gate by the logits' scale.
@@ -83,13 +78,12 @@ class Fla(Side):
 
 
 class FlashQla(Side):
+    uses_tilelang = True
+
     def unsupported(self, row: Row) -> str | None:
         if row.op != "delta_rule" or not row.gate or row.head_dim != 128:
             return "only the gated delta rule at head size 128"
         return None
-
-    def uses_tilelang(self, row: Row) -> bool:
-        return True
 
     def forward(self, row: Row, inputs: Tensors, cu_seqlens: Tensor | None) -> Tensor:
         from flash_qla import chunk_gated_delta_rule

@@ -58,14 +58,10 @@ def runs(monkeypatch, untuned):
 
 @pytest.fixture
 def trains(name, untuned):
-    """On Hopper with an older Triton, the peer refuses some backward passes unless TileLang is there."""
+    """On Hopper with an older Triton, the peer refuses Comba's backward pass unless TileLang is there."""
     from fla import utils
 
-    if (
-        name in ("fla:comba", "fla:gated_deltanet")
-        and utils.IS_NVIDIA_HOPPER
-        and not utils.TRITON_ABOVE_3_7_1
-    ):
+    if name == "fla:comba" and utils.IS_NVIDIA_HOPPER and not utils.TRITON_ABOVE_3_7_1:
         pytest.importorskip("tilelang")
 
 
