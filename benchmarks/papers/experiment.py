@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import seqmix
 from benchmarks.harness.results import Record
@@ -53,6 +53,9 @@ class Variant:
     @property
     def name(self) -> str:
         return ", ".join(filter(None, [self.layer, self.setting]))
+
+    def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        return model(inputs)
 
     def taught(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The targets that count in training and validation. Tests count them all."""

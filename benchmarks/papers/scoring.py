@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from benchmarks.harness.results import Record
 from benchmarks.papers.experiment import UNSCORED, Sample, generator
@@ -16,7 +16,7 @@ _TOKENS_AT_ONCE = 65536
 
 @torch.no_grad()
 def score(
-    model: nn.Module,
+    model: Callable[[Tensor], Tensor],
     sample: Sample,
     purpose: str,
     device: torch.device,

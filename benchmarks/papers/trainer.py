@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -117,7 +118,8 @@ class Trainer:
         stride = -(-len(self.losses) // _CURVE_POINTS)
         if self._stream is not None:
             self._stream.synchronize()
-        validation = score(self.model, run.variant.validation, "validation", device, run.variant.taught)
+        model = partial(run.variant.logits, self.model)
+        validation = score(model, run.variant.validation, "validation", device, run.variant.taught)
         return {
             **environment(device),
             "parameters": sum(parameter.numel() for parameter in self.model.parameters()),
@@ -125,7 +127,7 @@ class Trainer:
                 storable(fmean(self.losses[i : i + stride])) for i in range(0, len(self.losses), stride)
             ],
             "validation_loss": storable(mean_loss(validation)),
-            "tests": {name: score(self.model, test, f"test {name}", device) for name, test in tests.items()},
+            "tests": {name: score(model, test, f"test {name}", device) for name, test in tests.items()},
         }
 
     def _update(self) -> None:
@@ -176,5 +178,5 @@ def reach_kernels(variant: Variant, backend: str, device: torch.device) -> None:
 
 def _loss(variant: Variant, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
     with autocast(inputs.device):
-        logits = model(inputs)
+        logits = variant.logits(model, inputs)
     return F.cross_entropy(logits.flatten(0, 1).float(), variant.taught(logits, targets).flatten())

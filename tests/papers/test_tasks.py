@@ -70,6 +70,13 @@ def test_a5_is_taught_up_to_the_first_mistake():
     assert taught[:, 1:].tolist() == [[1, 2, 3], [1, 0, UNSCORED], [0, UNSCORED, UNSCORED]]
 
 
+@pytest.mark.parametrize("variant", a5.EXPERIMENT.variants[5:10], ids=lambda variant: variant.layer)
+def test_a5_packs_its_words_without_changing_an_answer(variant, device):
+    model = variant.build("torch").to(device).double()
+    inputs, _ = variant.training(3, generator(device, "a test"))
+    torch.testing.assert_close(variant.logits(model, inputs), model(inputs))
+
+
 @pytest.mark.parametrize("back", [1, 2, 3, 4])
 @pytest.mark.parametrize(("length", "keys", "halvings"), [(768, 32, 0), (768, 32, 4), (4, 1, 0)])
 def test_n_back(draw, back, length, keys, halvings):

@@ -6,7 +6,7 @@ from itertools import combinations, permutations, takewhile
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks.papers.experiment import (
     UNSCORED,
@@ -48,6 +48,11 @@ class Words:
 class SelfPaced(Variant):
     """Learns from each word up to its first mistake. Later products are out of reach, and add only noise."""
 
+    def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        """The words are packed into one row: the kernels would pad each to six times its length."""
+        boundaries = torch.arange(0, inputs.numel() + 1, inputs.shape[1], device=inputs.device)
+        return model(inputs.reshape(1, -1), cu_seqlens=boundaries).view(*inputs.shape, -1)
+
     def taught(self, logits: Tensor, targets: Tensor) -> Tensor:
         wrong = ((logits.argmax(-1) != targets) & (targets != UNSCORED)).long()
         return targets.masked_fill(wrong.cumsum(1) > wrong, UNSCORED)
@@ -63,7 +68,7 @@ _LAYERS = {
 
 
 def _variant(layer: str, depth: int) -> Variant:
-    model = {"vocab_size": 64, "hidden_size": 128, "num_heads": 2, "num_layers": depth}
+    model = {"vocab_size": 64, "hidden_size": 256, "num_heads": 8, "num_layers": depth}
     model["layer_types"] = [{"type": layer, **_LAYERS[layer]}]
     words = Words(20)
     return SelfPaced(
@@ -84,9 +89,9 @@ EXPERIMENT = Experiment(
     name="a5",
     variants=[_variant(layer, depth) for depth in (1, 2, 3, 4) for layer in _LAYERS],
     batch_size=256,
-    steps=16000,
-    search_steps=1500,
-    rates=(3e-4, 1e-3, 3e-3),
+    steps=9000,
+    search_steps=800,
+    rates=(5e-4, 1e-3, 2e-3),
     side_by_side=20,
     presentation=Presentation(
         task="Give the running product of 20 random elements of A5. The figures are the percentage of words "
