@@ -55,7 +55,7 @@ class _GroupSplit:
     """The `TokenSplit` of a process group."""
 
     def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+        self._exchange, self.ranks = exchange, exchange.size
 
     def real_tokens(
         self, shapes: Shapes, cu_seqlens: Tensor | None, attention_mask: Tensor | None

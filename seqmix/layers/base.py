@@ -23,6 +23,8 @@ Tokens = list[Tensor]
 class TokenSplit(Protocol):
     """How a call proceeds when each of several ranks holds a slice of the tokens."""
 
+    ranks: int
+
     def real_tokens(
         self, shapes: Shapes, cu_seqlens: Tensor | None, attention_mask: Tensor | None
     ) -> Tensor | None:

@@ -43,6 +43,8 @@ def check_refusals():
     for name in ("position_ids", "seq_idx"):
         with pytest.raises(ValueError, match=f"a slice of {name} cannot show where documents start"):
             model(own(IDS), **{name: own(torch.arange(12)[None] % 4)})
+    with pytest.raises(ValueError, match=r"last boundary of cu_seq_lens_q .* 12, got \[0, 6\]"):
+        model(own(IDS), cu_seq_lens_q=torch.tensor([0, 6]))
     with pytest.raises(ValueError, match="labels need shift_labels"):
         model(own(IDS), labels=own(IDS))
 

@@ -19,7 +19,7 @@ def find_documents(
         return None
     rows = Packing.of(real)
     if given is not None:  # they count the real tokens of all the rows
-        _check_total(given, rows.cu_seqlens[-1])
+        check_total(given, rows.cu_seqlens[-1])
         return Packing(rows.order, rows.place, given)
 
     assert marks is not None
@@ -34,7 +34,7 @@ def find_documents(
     return Packing(rows.order, rows.place, torch.cat([rows.cu_seqlens, starts]).unique())
 
 
-def _check_total(boundaries: Tensor, total: Tensor) -> None:
+def check_total(boundaries: Tensor, total: Tensor) -> None:
     message = "the last boundary of cu_seq_lens_q must be the number of real tokens in all the rows"
     if total.is_cuda or torch.compiler.is_compiling():
         torch._assert_async((boundaries[-1:] == total).all(), message)

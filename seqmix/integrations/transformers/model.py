@@ -16,7 +16,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, can_r
 
 from seqmix.integrations.transformers.cache import ModelCacheLayer
 from seqmix.integrations.transformers.config import SeqmixConfig
-from seqmix.integrations.transformers.documents import find_documents
+from seqmix.integrations.transformers.documents import check_total, find_documents
 from seqmix.layers.padding import real_tokens
 from seqmix.models.hybrid import Backbone, HybridLM
 
@@ -89,6 +89,8 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
             boundaries = None if packing is None else packing.cu_seqlens
         else:
             _check_slice(boundaries, seq_idx, position_ids, labels, kwargs.get("shift_labels"))
+            if cu_seq_lens_q is not None:  # One slice's own would turn the other slices into padding.
+                check_total(cu_seq_lens_q, real.sum() * self._split.ranks)
         if packing is not None and past is not None:
             raise ValueError("packed documents cannot be cached; pass use_cache=False and no cache")
 
