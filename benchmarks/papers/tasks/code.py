@@ -92,6 +92,6 @@ EXPERIMENT = Experiment(
             for end in (4096, 8192, 16384, 32768, 65536)
         },
         curve=lambda tests: [(end, _bits(tests, end)) for end, _ in by_position(tests["long"])],
-        axes={"xlabel": "position", "ylabel": "bits a byte"},
+        axes={"xlabel": "position", "ylabel": "bits a byte", "ylim": (0.75, 1.25)},
     ),
 )
