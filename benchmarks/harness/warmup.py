@@ -77,14 +77,14 @@ def _work(jobs: Sequence[Job], claims: Claims) -> None:
             if claims.take("error", job.name):
                 print(f"warm-up of {job.name} stopped: {describe(error)}", file=sys.stderr, flush=True)
 
-    # One process per job goes first, so that the others find its result on disk when they get there.
+    # These take longest, so each gets a process of its own before the Triton kernels are shared out.
     with _compiling_only(lambda kernel: False):
         for job in jobs:
             if job.other_compiler and claims.take("job", job.name):
                 attempt(job)
 
     with _compiling_only(partial(claims.take, "kernel")):
-        for job in sorted(jobs, key=lambda job: job.other_compiler):
+        for job in jobs:
             if job.triton:
                 attempt(job)
 
