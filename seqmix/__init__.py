@@ -2,8 +2,18 @@
 
 from seqmix import distributed, layers, ops
 from seqmix.layers.registry import build, layer_types, register
-from seqmix.models import HybridConfig, HybridLM
+from seqmix.models import HybridConfig, HybridLM, register_mlp
 
 __version__ = "0.1.0"
 
-__all__ = ["HybridConfig", "HybridLM", "build", "distributed", "layer_types", "layers", "ops", "register"]
+__all__ = [
+    "HybridConfig",
+    "HybridLM",
+    "build",
+    "distributed",
+    "layer_types",
+    "layers",
+    "ops",
+    "register",
+    "register_mlp",
+]

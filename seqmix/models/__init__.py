@@ -2,5 +2,6 @@
 
 from seqmix.models.config import HybridConfig
 from seqmix.models.hybrid import HybridLM
+from seqmix.models.parts import register_mlp
 
-__all__ = ["HybridConfig", "HybridLM"]
+__all__ = ["HybridConfig", "HybridLM", "register_mlp"]

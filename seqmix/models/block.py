@@ -2,25 +2,12 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqmix.layers.cache import Cache
-from seqmix.layers.precision import RMSNorm
-from seqmix.layers.registry import build
 from seqmix.models.config import HybridConfig
-from seqmix.models.pattern import LayerSpec, build_options
-
-
-class SwiGLU(nn.Module):
-    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
-        super().__init__()
-        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
-        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
-        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+from seqmix.models.parts import NORMS, build_mlp
+from seqmix.models.pattern import LayerSpec, build_mixer
 
 
 class Block(nn.Module):
@@ -29,10 +16,10 @@ class Block(nn.Module):
     def __init__(self, config: HybridConfig, spec: LayerSpec) -> None:
         super().__init__()
         assert config.intermediate_size is not None  # the config has filled it in
-        self.mixer_norm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.mixer = build(spec["type"], config.hidden_size, **build_options(spec))
-        self.mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
-        self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
+        self.mixer_norm = NORMS[config.norm](config.hidden_size, config.norm_eps)
+        self.mixer = build_mixer(spec, config.hidden_size)
+        self.mlp_norm = NORMS[config.norm](config.hidden_size, config.norm_eps)
+        self.mlp = build_mlp(config.mlp_type, config.hidden_size, config.intermediate_size)
 
     def forward(
         self,

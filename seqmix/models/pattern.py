@@ -1,16 +1,16 @@
 """Layer patterns: from `"gated_deltanet*3,path_fox"` to one full description per layer."""
 
-import json
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from seqmix.layers.options import REQUIRED, check_option_names
-from seqmix.layers.registry import canonical_name, type_options
+from seqmix.layers.base import SequenceMixer
+from seqmix.layers.registry import build, canonical_name, type_options
+from seqmix.models import specs
+from seqmix.models.limits import LIMITS, MAX_LAYERS, checked_size
 
 Pattern = str | Sequence[str | Mapping[str, Any]]
-LayerSpec = dict[str, Any]  # {"type": name, option: value, ...}
+LayerSpec = specs.Spec
 
 # The model sets these for all of its layers.
 _MODEL_WIDE = ("hidden_size", "device", "dtype")
@@ -24,55 +24,47 @@ def parse_pattern(pattern: Pattern) -> list[LayerSpec]:
         raise TypeError(f"layer_types must be a string or a list, such as {_EXAMPLE}; got {pattern!r}")
     if not entries:
         raise ValueError(f"layer_types must name at least one layer, as in {_EXAMPLE}; got {pattern!r}")
-    specs = []
-    for entry in entries:
-        if isinstance(entry, str):
-            specs += [{"type": name} for term in entry.split(",") for name in _expand(term, entry)]
-        elif isinstance(entry, Mapping) and "type" in entry:
-            specs.append({**entry, "type": canonical_name(entry["type"])})
-        else:
-            raise TypeError(f'each entry of layer_types is a string or a dict with a "type", got {entry!r}')
-    return specs
+    layers = list(itertools.islice(_expand(entries), MAX_LAYERS + 1))
+    if len(layers) > MAX_LAYERS:
+        raise ValueError(f"the layer pattern must have at most {MAX_LAYERS:,} layers")
+    return layers
 
 
 def resolve_layers(
     pattern: Pattern, layer_options: Mapping[str, Mapping[str, Any]], num_layers: int, num_heads: int
 ) -> tuple[LayerSpec, ...]:
-    """Repeat `pattern` to `num_layers` and fill in every option of every layer."""
-    specs = parse_pattern(pattern)
-    if num_layers % len(specs):
-        raise ValueError(
-            f"num_layers must be a multiple of the {len(specs)} layers in the pattern {pattern!r}, "
-            f"got {num_layers}"
-        )
-    by_type = _options_by_type(layer_options, used={spec["type"] for spec in specs})
-    return tuple(
-        _with_defaults({"num_heads": num_heads, **by_type.get(spec["type"], {}), **spec})
-        for spec in specs * (num_layers // len(specs))
-    )
+    """Repeat `pattern` to `num_layers`, cutting its last repeat short, and fill in every option."""
+    written = parse_pattern(pattern)
+    by_type = _options_by_type(layer_options, used={spec["type"] for spec in written})
+    full = [_complete({"num_heads": num_heads, **by_type.get(spec["type"], {}), **spec}) for spec in written]
+    return tuple(dict(spec) for spec in itertools.islice(itertools.cycle(full), num_layers))
 
 
-def build_options(spec: LayerSpec) -> dict[str, Any]:
-    """Return the keywords that build `spec`.
-
-    Defaults are left out, because a subclass may fix an inherited option itself and would get it twice.
-    """
-    defaults = _storable_defaults(spec["type"])
-    return {
-        name: value
-        for name, value in spec.items()
-        if name == "num_heads" or (name != "type" and not _same(value, defaults.get(name, REQUIRED)))
-    }
+def build_mixer(spec: LayerSpec, hidden_size: int) -> SequenceMixer:
+    options = specs.keywords(spec, _defaults(spec["type"])) | {"num_heads": spec["num_heads"]}
+    return build(spec["type"], hidden_size, **options)
 
 
-def _expand(term: str, pattern: str) -> list[str]:
+def _expand(entries: Sequence[object]) -> Iterator[LayerSpec]:
+    for entry in entries:
+        if isinstance(entry, Mapping) and "type" in entry:
+            yield {**entry, "type": canonical_name(entry["type"])}
+        elif isinstance(entry, str):
+            for term in entry.split(","):
+                name, count = _read_term(term, entry)
+                yield from ({"type": name} for _ in range(count))
+        else:
+            raise TypeError(f'each entry of layer_types is a string or a dict with a "type", got {entry!r}')
+
+
+def _read_term(term: str, pattern: str) -> tuple[str, int]:
     name, star, count = (part.strip() for part in term.partition("*"))
     if not name or (star and not (count.isdecimal() and int(count) > 0)):
         raise ValueError(
             f"cannot read {term.strip()!r} in the layer pattern {pattern!r}: "
             "write TYPE or TYPE*COUNT, with a COUNT of 1 or more, and commas between them"
         )
-    return [canonical_name(name)] * (int(count) if star else 1)
+    return canonical_name(name), int(count) if star else 1
 
 
 def _options_by_type(layer_options: object, used: set[str]) -> dict[str, Mapping[str, Any]]:
@@ -96,51 +88,18 @@ def _options_by_type(layer_options: object, used: set[str]) -> dict[str, Mapping
     return by_type
 
 
-def _with_defaults(spec: LayerSpec) -> LayerSpec:
-    options = dict(spec)
-    name = options.pop("type")
-    allowed = {key: default for key, default in type_options(name).items() if key not in _MODEL_WIDE}
+def _complete(given: LayerSpec) -> LayerSpec:
+    name = given["type"]
     for key in _MODEL_WIDE:
-        if key in options:
+        if key in given:
             raise ValueError(f"{key} belongs to the whole model and cannot be an option of its {name} layers")
-    check_option_names(name, options, allowed)
-    for key, default in allowed.items():
-        if default is REQUIRED and key not in options:
-            raise TypeError(f"{name} needs the option {key!r}; give it in layer_options")
-    for key, value in options.items():
-        if not _is_storable(value):
-            raise TypeError(
-                f"option {key} of {name} goes into config.json, so it must be made of numbers, strings, "
-                f"booleans, None, lists and dicts; got {value!r}"
-            )
-    return {"type": name, **_storable_defaults(name), **_as_stored(options)}
+    spec = specs.complete(given, _defaults(name), "layer_options")
+    for key, value in spec.items():
+        # What else a value may be is for the layer to say.
+        if key in LIMITS and isinstance(value, int) and value > 1:
+            checked_size(key, value)
+    return spec
 
 
-def _storable_defaults(name: str) -> dict[str, Any]:
-    options = type_options(name).items()
-    return _as_stored(
-        {key: value for key, value in options if key not in _MODEL_WIDE and _is_storable(value)}
-    )
-
-
-def _is_storable(value: object) -> bool:
-    try:
-        json.dumps(value, default=_plain_number)
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
-def _as_stored(options: dict[str, Any]) -> dict[str, Any]:
-    """Pass through JSON now, so that a layer gets the same values before a save as after a load."""
-    return json.loads(json.dumps(options, default=_plain_number))
-
-
-def _plain_number(value: object) -> object:
-    if isinstance(value, np.integer | np.floating):
-        return value.item()
-    raise TypeError(f"{value!r} has no form in JSON")
-
-
-def _same(value: object, default: object) -> bool:
-    return type(value) is type(default) and value == default
+def _defaults(name: str) -> dict[str, Any]:
+    return {key: default for key, default in type_options(name).items() if key not in _MODEL_WIDE}

@@ -13,7 +13,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +79,16 @@ def holds_model(folder: Path) -> bool:
 
 def read_config(folder: Path) -> HybridConfig:
     path = _locate(folder, CONFIG)
-    try:
+    with reading(path):
         return HybridConfig.from_dict(read_json(path))
-    except (TypeError, ValueError) as error:
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blame the file for the errors that its values cause."""
+    try:
+        yield
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise ValueError(f"cannot load {path}: {error}") from error
 
 
@@ -168,6 +175,8 @@ def read_json(path: Path) -> dict[str, Any]:
         stored = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"it is not valid JSON ({error})") from error
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     if not isinstance(stored, dict):
         raise ValueError(f"it must hold a JSON object, got a {type(stored).__name__}")
     return stored

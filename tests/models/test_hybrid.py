@@ -36,6 +36,13 @@ def test_a_pattern_repeats_to_fill_the_layers():
     ) * 2
 
 
+@pytest.mark.parametrize(("num_layers", "expected"), [(1, "n"), (4, "nnpn"), (5, "nnpnn")])
+def test_the_last_repeat_is_cut_short(num_layers, expected):
+    config = make_config(layer_types="nope*2,path", layer_options={"path": {}}, num_layers=num_layers)
+    assert "".join(spec["type"][0] for spec in config.mixer_types) == expected
+    assert HybridConfig.from_dict(config.to_dict()) == config
+
+
 def test_options_in_the_pattern_win_over_those_of_the_type():
     config = make_config(
         layer_types=["path*2", {"type": "PaTH", "window": 8, "num_heads": 4}],
@@ -83,7 +90,16 @@ def test_configs_are_equal_when_their_models_are():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"num_layers": 3}, "num_layers must be a multiple of the 2 layers.*got 3"),
+        ({"num_layers": 10**9}, "num_layers must be at most 4,096, got 1,000,000,000"),
+        ({"vocab_size": 10**10}, "vocab_size must be at most 16,777,216"),
+        ({"layer_types": "path*999999999"}, "pattern must have at most 4,096 layers"),
+        ({"layer_types": ["path*4000"] * 4000}, "pattern must have at most 4,096 layers"),
+        ({"layer_options": {"path": {"head_dim": 10**10}}}, "head_dim must be at most 131,072"),
+        ({"mlp": "gleu"}, "unknown mlp 'gleu'.* The nearest is"),
+        ({"mlp": None}, 'mlp must be a name or a dict with a "type"'),
+        ({"mlp": {"type": "gelu", "bias": True}}, "gelu has no option 'bias'"),
+        ({"norm": ["rms"]}, "norm must be 'rms' or 'layer'"),
+        ({"extra": {"num_layers": 3}}, "extra must be a dict with none of the keys"),
         ({"vocab_size": 0}, "vocab_size must be a positive integer, got 0"),
         ({"layer_types": "deltanet,pth"}, "unknown layer type 'pth'. The nearest is 'path'"),
         ({"layer_types": ""}, "cannot read ''"),
@@ -109,23 +125,32 @@ def test_bad_configs(changes, message):
         make_config(**changes)
 
 
-def test_model_follows_its_equations():
-    model = make_model("path_fox", "cpu")
-    for norm in model.modules():
-        if isinstance(norm, torch.nn.RMSNorm):
-            torch.nn.init.normal_(norm.weight)
+@pytest.mark.parametrize(("mlp", "norm"), [("swiglu", "rms"), ("geglu", "rms"), ("gelu", "layer")])
+def test_model_follows_its_equations(mlp, norm):
+    model = HybridLM(make_config(layer_types="path_fox", mlp=mlp, norm=norm)).double()
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.normal_(parameter)
 
-    def normed(x, norm):
-        return norm.weight * x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt()
+    def normed(x, module):
+        x, bias = (x - x.mean(-1, keepdim=True), module.bias) if norm == "layer" else (x, 0)
+        return module.weight * x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() + bias
+
+    def activated(x):
+        return x * (x.sigmoid() if mlp == "swiglu" else torch.special.ndtr(x))
 
     ids = torch.randint(11, (2, 7))
     x = model.embed_tokens.weight[ids]
     for block in model.layers:
         x = x + block.mixer(normed(x, block.mixer_norm))
         h = normed(x, block.mlp_norm)
-        gate, up = h @ block.mlp.gate_proj.weight.T, h @ block.mlp.up_proj.weight.T
-        x = x + (gate * gate.sigmoid() * up) @ block.mlp.down_proj.weight.T
-    torch.testing.assert_close(model(ids), normed(x, model.norm) @ model.lm_head.weight.T)
+        up = h @ block.mlp.up_proj.weight.T
+        h = activated(up) if mlp == "gelu" else activated(h @ block.mlp.gate_proj.weight.T) * up
+        x = x + h @ block.mlp.down_proj.weight.T
+    hidden = normed(x, model.norm)
+    torch.testing.assert_close(model.backbone(ids), hidden)
+    torch.testing.assert_close(model.backbone(inputs_embeds=model.embed_tokens(ids)), hidden)
+    torch.testing.assert_close(model(ids), hidden @ model.lm_head.weight.T)
 
 
 @every_type

@@ -17,6 +17,7 @@ import seqmix
 from seqmix import HybridConfig, HybridLM
 from seqmix.layers import PaTHAttention, registry
 from seqmix.layers.stream import StreamMixer
+from seqmix.models import parts
 from tests.layers.support import every_type, unusual_options
 
 # Written once, by the first release of the format. A change that needs it rewritten breaks users' models.
@@ -193,6 +194,36 @@ def test_the_manuals_own_type_builds_saves_and_loads(private_registry, tmp_path)
         HybridLM.load(tmp_path)
 
 
+def test_a_registered_mlp_builds_saves_and_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "_MLPS", dict(parts._MLPS))
+
+    @seqmix.register_mlp("powered")
+    class Powered(parts.GELUMLP):
+        def __init__(self, hidden_size, intermediate_size, power=2, shift=0.5):
+            super().__init__(hidden_size, intermediate_size)
+            self.power, self.shift = power, shift
+
+        def forward(self, x):
+            return self.down_proj(self.up_proj(x).relu() ** self.power - self.shift)
+
+    with pytest.raises(ValueError, match="'gelu' is taken"):
+        seqmix.register_mlp("gelu")(Powered)
+    model = make_model(mlp={"type": "powered", "power": 3}, norm="layer")
+    model.save(tmp_path)
+    assert_same_model(HybridLM.load(tmp_path), model)
+    assert model.layers[1].mlp.power == 3
+    stored = json.loads((tmp_path / "config.json").read_text())
+    assert stored["mlp"] == {"type": "powered", "power": 3, "shift": 0.5}
+    del parts._MLPS["powered"]
+    with pytest.raises(ValueError, match=r"config\.json: unknown mlp 'powered'; register it"):
+        HybridLM.load(tmp_path)
+
+
+@pytest.mark.parametrize("fields", [{"mlp": "geglu"}, {"norm": "layer"}])
+def test_blocks_that_format_1_cannot_describe_are_marked_as_newer(fields):
+    assert make_model(**fields).config.to_dict()["format_version"] == 2
+
+
 def test_a_subclass_may_fix_require_and_add_options(private_registry, tmp_path):
     @seqmix.register("local")
     class Local(PaTHAttention):
@@ -270,7 +301,13 @@ def test_save_does_not_overwrite_another_kind_of_model(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "format_version is 2, but this seqmix reads up to 1: upgrade"),
+        ({"format_version": 3}, "format_version is 3, but this seqmix reads up to 2: upgrade"),
+        ({"num_layers": 10**9}, "config.json: num_layers must be at most"),
+        ({"vocab_size": 10**10}, "config.json: vocab_size must be at most"),
+        ({"mixer_types": "path*999999999"}, "config.json: the layer pattern must have at most"),
+        ({"vocab_size": 2**24, "hidden_size": 2**17}, r"embed_tokens.weight has shape \[11, 16\] instead"),
+        ({"mixer_types": [{"type": "path", "window": "8"}]}, "config.json: window must be .*'8'"),
+        ({"mixer_types": [{"type": "path", "qk_norm": "false"}]}, "config.json: qk_norm must be .*'false'"),
         ({"model_type": "llama"}, "model_type must be 'seqmix', got 'llama'"),
         ({"vocab_size": 5}, r"embed_tokens.weight has shape \[11, 16\] instead of \[5, 16\]"),
         ({"mixer_types": ["deltanet"]}, "layers.0.mixer.A_log is not part of the model"),

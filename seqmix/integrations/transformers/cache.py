@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
 from seqmix.layers.cache import Cache
-from seqmix.models.hybrid import Backbone
+from seqmix.models.backbone import Backbone
 
 # transformers' default length of a draft, for the versions that do not pass it on.
 _USUAL_DRAFT = 20

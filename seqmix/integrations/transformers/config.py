@@ -1,7 +1,7 @@
 """A `HybridConfig` in the form that transformers reads, changes and saves."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any, ClassVar
 
@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from seqmix.layers.options import suggest
 from seqmix.layers.registry import layer_types, type_options
-from seqmix.models.config import MODEL_TYPE, HybridConfig
+from seqmix.models.config import KEYS, MODEL_TYPE, HybridConfig, format_version
 
 _ARGUMENTS = tuple(field.name for field in fields(HybridConfig) if field.init)
 
@@ -38,7 +38,7 @@ class SeqmixConfig(PreTrainedConfig):
             for name in ("layer_types", "layer_options"):
                 if name in keywords:
                     raise TypeError(f"{name} cannot be given beside the mixer_types of a stored config")
-            config = HybridConfig.from_dict({"model_type": MODEL_TYPE} | keywords)
+            config = _read({"model_type": MODEL_TYPE} | keywords)
         else:
             config = HybridConfig(**{name: keywords.pop(name) for name in _ARGUMENTS if name in keywords})
             _refuse_unread(keywords)
@@ -54,13 +54,21 @@ class SeqmixConfig(PreTrainedConfig):
             raise TypeError(f"{name} cannot be changed on a finished config; make a new one from layer_types")
         super().__setattr__(name, value)
 
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"format_version": format_version(self.mlp, self.norm)}
+
     def _as_hybrid(self) -> HybridConfig:
         """Checked afresh, since transformers sets attributes after construction."""
         for name in vars(self).keys() & {"layer_types", "layer_options"}:
             raise TypeError(
                 f"{name} cannot be set on a finished config; make a new one, or change mixer_types"
             )
-        return HybridConfig.from_dict(self.to_dict())
+        return _read(self.to_dict())
+
+
+def _read(stored: Mapping[str, Any]) -> HybridConfig:
+    """The other keys stay with transformers, which keeps values that have no form in JSON among them."""
+    return HybridConfig.from_dict({key: stored[key] for key in KEYS if key in stored})
 
 
 def _refuse_unread(names: Iterable[str]) -> None:

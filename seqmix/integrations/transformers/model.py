@@ -18,7 +18,8 @@ from seqmix.integrations.transformers.cache import ModelCacheLayer
 from seqmix.integrations.transformers.config import SeqmixConfig
 from seqmix.integrations.transformers.documents import check_total, find_documents
 from seqmix.layers.padding import real_tokens
-from seqmix.models.hybrid import Backbone, HybridLM
+from seqmix.models.backbone import Backbone
+from seqmix.models.hybrid import HybridLM
 
 # transformers has renamed this keyword and field.
 _RENAMED = any(field.name == "cache" for field in dataclasses.fields(CausalLMOutputWithPast))

@@ -1,0 +1,128 @@
+"""From token ids to hidden states: the embedding, the blocks and the final norm."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqmix.layers.base import TokenSplit
+from seqmix.layers.cache import Cache, run_cached
+from seqmix.layers.padding import clear_padding, real_tokens
+from seqmix.layers.stream import StreamMixer
+from seqmix.models.block import Block
+from seqmix.models.config import HybridConfig
+from seqmix.models.parts import NORMS
+from seqmix.ops.checks import Shapes
+
+
+def _check_one_stream(blocks: nn.ModuleList) -> None:
+    mixers = {index: block.mixer for index, block in enumerate(blocks)}
+    shapes = {i: [m.num_heads, m.stream_dim] for i, m in mixers.items() if isinstance(m, StreamMixer)}
+    for (first, shape), (second, other) in itertools.pairwise(shapes.items()):
+        if shape != other:
+            raise ValueError(
+                f"layers {first} and {second} share a side stream and must agree on its heads and width, "
+                f"got {shape} and {other}"
+            )
+
+
+class Backbone(nn.Module):
+    """The modules of a `HybridLM` and the pass through them, which transformers' form of it shares.
+
+    It is a base class and not a submodule, so that its tensors have their saved names with no prefix.
+    """
+
+    config: Any  # a `HybridConfig`, or one with its sizes
+    _split: TokenSplit | None = None  # set by `seqmix.distributed.context_parallel`
+
+    def backbone(
+        self,
+        input_ids: Tensor | None = None,
+        *,
+        inputs_embeds: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """Return the hidden states that the output layer reads, `[batch, time, hidden_size]`.
+
+        Give `input_ids`, or their embeddings as `inputs_embeds`. The other keywords are those of `forward`.
+        The hidden states of padding are 0.
+        """
+        inputs = inputs_embeds if input_ids is None else input_ids
+        if inputs is None or not (input_ids is None or inputs_embeds is None):
+            raise ValueError("give exactly one of input_ids and inputs_embeds")
+        return self._hidden_states(inputs, cu_seqlens, attention_mask, cache, embedded=input_ids is None)
+
+    def new_cache(self, batch_size: int, max_length: int | None = None, max_rollback: int = 0) -> Cache:
+        """Return one empty cache for all the layers. The arguments are those of `SequenceMixer.new_cache`."""
+        return Cache(self, batch_size, max_length, max_rollback)
+
+    def _add_modules(self, config: HybridConfig) -> None:
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Block(config, spec) for spec in config.mixer_types)
+        self.norm = NORMS[config.norm](config.hidden_size, config.norm_eps)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self._tie()
+        _check_one_stream(self.layers)
+
+    def _tie(self) -> None:
+        """The shared weight keeps the output layer's start values: an embedding's would give huge logits."""
+        if self.config.tie_word_embeddings:
+            self.embed_tokens.weight = self.lm_head.weight
+
+    def _hidden_states(
+        self,
+        inputs: Tensor,
+        cu_seqlens: Tensor | None,
+        attention_mask: Tensor | None,
+        cache: Cache | None,
+        *,
+        embedded: bool = False,
+        run_block: Callable[..., Any] | None = None,
+    ) -> Tensor:
+        """All of `forward` but the output layer, from ids or, if `embedded`, from their embeddings.
+
+        `run_block(index, *arguments)` stands in for the call of each block.
+        """
+        find_real = real_tokens if self._split is None else self._split.real_tokens
+        real = find_real(self._check_layout(inputs, embedded), cu_seqlens, attention_mask)
+        inputs = clear_padding(inputs, real)
+        if not embedded:
+            self._check_range(inputs)
+            inputs = self.embed_tokens(inputs)
+
+        def run_blocks() -> Tensor:
+            x, stream = inputs, None
+            for index, block in enumerate(self.layers):
+                call = block if run_block is None else functools.partial(run_block, index)
+                x, stream = call(x, stream, cu_seqlens, None if attention_mask is None else real, cache)
+            return clear_padding(self.norm(x), real)
+
+        if cache is None:
+            return run_blocks()
+        return run_cached(self, cache, [inputs], real, cu_seqlens, lambda feed: [run_blocks()])[0]
+
+    def _check_layout(self, inputs: Tensor, embedded: bool = False) -> Shapes:
+        shapes, name = Shapes(), "inputs_embeds" if embedded else "input_ids"
+        if embedded:
+            shapes["hidden_size"] = self.config.hidden_size
+            shapes.check(name, inputs, "B T hidden_size")
+        else:
+            shapes.check(name, inputs, "B T", (torch.int64, torch.int32))
+        device = self.embed_tokens.weight.device
+        if device.type != "meta" and inputs.device != device:
+            raise ValueError(f"{name} must be on the model's device, {device}, got {inputs.device}")
+        return shapes
+
+    def _check_range(self, input_ids: Tensor) -> None:
+        # Elsewhere a read would stall the device, and the embedding asserts the range there itself.
+        if input_ids.device.type == "cpu" and not torch.compiler.is_compiling():
+            outside = input_ids[(input_ids < 0) | (input_ids >= self.config.vocab_size)]
+            if len(outside):
+                raise ValueError(
+                    f"input_ids must be in 0 to {self.config.vocab_size - 1}, got {int(outside[0])}"
+                )
