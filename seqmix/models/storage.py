@@ -70,7 +70,14 @@ def check_destination(folder: Path) -> None:
         )
 
 
+def holds_any_model(folder: Path) -> bool:
+    """Whether `folder` has a config or weights, of seqmix or of transformers, whole or damaged."""
+    patterns = (CONFIG, f"{_COMMITTED}/{CONFIG}", "*.safetensors", "pytorch_model*.bin")
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
 def holds_model(folder: Path) -> bool:
+    """Whether `folder` has the config of a seqmix model."""
     try:
         return read_json(_locate(folder, CONFIG)).get("model_type") == MODEL_TYPE
     except (OSError, ValueError):

@@ -17,7 +17,7 @@ import seqmix
 from seqmix import HybridConfig, HybridLM
 from seqmix.layers import PaTHAttention, registry
 from seqmix.layers.stream import StreamMixer
-from seqmix.models import parts
+from seqmix.models import parts, storage
 from tests.layers.support import every_type, unusual_options
 
 # Written once, by the first release of the format. A change that needs it rewritten breaks users' models.
@@ -289,6 +289,17 @@ def test_a_failed_save_leaves_the_earlier_model_and_no_litter(failure, tmp_path,
         make_model("path").save(tmp_path)
     assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors"]
     assert_same_model(HybridLM.load(tmp_path), old)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "model.safetensors", "model-00001-of-00002.safetensors", "pytorch_model.bin"]
+)
+def test_any_part_of_a_model_counts_as_one(name, tmp_path):
+    (tmp_path / "notes.txt").touch()
+    assert not any(map(storage.holds_any_model, [tmp_path, tmp_path / "absent", tmp_path / "notes.txt"]))
+    (tmp_path / name).touch()
+    assert storage.holds_any_model(tmp_path)
+    assert not storage.holds_model(tmp_path)
 
 
 def test_save_does_not_overwrite_another_kind_of_model(tmp_path):
