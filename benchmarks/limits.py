@@ -18,8 +18,8 @@ import torch
 from benchmarks.harness import results, timing
 from benchmarks.harness.parts import choose, run_parts
 from benchmarks.harness.results import Record
-from seqmix import accuracy
-from seqmix.accuracy import Tensors
+from seqmix.testing import accuracy
+from seqmix.testing.accuracy import Tensors
 
 CHECKED_TOKENS = 1024
 

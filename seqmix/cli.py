@@ -8,9 +8,9 @@ from functools import partial
 
 import seqmix
 from seqmix import flags
-from seqmix.check import cases
 from seqmix.check import command as check
 from seqmix.ops.backends import BACKENDS
+from seqmix.testing import cases
 from seqmix.training import command, export, generate, loop, sampling
 from seqmix.training.conversion import command as convert
 from seqmix.training.conversion import settings

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from seqmix import cli
-from seqmix.check import cases, command
-from seqmix.ops import delta, path
-from seqmix.ops.portable import convolution
+from seqmix.check import command
+from seqmix.ops.attn import api as attn
+from seqmix.ops.conv import reference as convolution
+from seqmix.ops.delta import api as delta
+from seqmix.testing import cases
 
 QUICK = ["check", "--device", "cpu", "--dtype", "fp32", "--head-size", "8"]
 
@@ -32,11 +34,12 @@ def test_the_torch_backend_passes(capsys):
 
 
 def test_a_slightly_wrong_gate_gradient_fails_only_the_gated_case(monkeypatch, capsys):
-    def faulty(q, k, v, beta, g, *rest):
-        return right(q, k, v, beta, g if g is None else 1.01 * g - 0.01 * g.detach(), *rest)
+    def faulty(inputs, options):
+        g = inputs.g
+        return right(inputs._replace(g=g if g is None else 1.01 * g - 0.01 * g.detach()), options)
 
-    right = delta._IMPLEMENTATIONS["torch"]
-    monkeypatch.setitem(delta._IMPLEMENTATIONS, "torch", faulty)
+    right = delta._BACKENDS["torch"]
+    monkeypatch.setitem(delta._BACKENDS, "torch", faulty)
     assert cli.main([*QUICK, "--op", "delta_rule"]) == 1
     captured = capsys.readouterr()
     assert [row[-2:] for row in table_rows(captured.out)][1] == ["dg", "FAILED"]
@@ -55,7 +58,7 @@ def test_a_case_that_raises_fails_and_the_rest_still_run(monkeypatch, capsys):
     def broken(*arguments):
         raise RuntimeError("out of\nresources")
 
-    monkeypatch.setitem(path._IMPLEMENTATIONS, "torch", broken)
+    monkeypatch.setitem(attn._BACKENDS, "torch", broken)
     assert cli.main([*QUICK, "--op", "path_attention", "rms_norm"]) == 1
     out = capsys.readouterr().out
     assert [row[-1] for row in table_rows(out)] == ["FAILED", "FAILED", "ok", "ok"]
@@ -105,21 +108,21 @@ def test_an_impossible_choice_is_explained(arguments, message, capsys):
 
 
 def test_the_defaults_reach_every_format_and_the_split():
-    settings = pytest.importorskip("seqmix.ops.kernels.settings")
-    from seqmix.ops.kernels.delta.split import part_count
+    configs = pytest.importorskip("seqmix.ops.kernels.configs")
+    from seqmix.ops.delta.kernels.split import part_count
 
-    card = settings.card_of(torch.device("cpu"))
+    gpu = configs.gpu_of(torch.device("cpu"))
     chosen = cases.select(cases.OPS, list(cases.DTYPES), command.GPU_HEAD_SIZES)
     for op, limit in command.HEAD_LIMITS.items():
         padded = {
-            settings.formats_for(card, torch.float16, size, size).key_size for size in range(1, limit + 1)
+            configs.formats_for(gpu, torch.float16, size, size).key_size for size in range(1, limit + 1)
         }
         assert {(case.key_size, case.value_size) for case in chosen if case.op == op} == {
             (key, value) for key in padded for value in padded
         }
-    formats = settings.formats_for(card, torch.float16, 128, 256)
+    formats = configs.formats_for(gpu, torch.float16, 128, 256)
     dense = [layout for layout in cases.LAYOUTS["delta_rule"] if not layout.packed]
-    splits = [part_count(card, formats, x.batch * x.length, x.batch, cases.HEADS) > 1 for x in dense]
+    splits = [part_count(gpu, formats, x.batch * x.length, x.batch, cases.HEADS) > 1 for x in dense]
     assert splits == [layout.name.startswith("long") for layout in dense]
 
 

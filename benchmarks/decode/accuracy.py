@@ -5,7 +5,7 @@ from torch import Tensor
 
 from benchmarks.decode.driving import CachedOp, Shape, replayer
 from benchmarks.harness.results import Record
-from seqmix import accuracy
+from seqmix.testing import accuracy
 
 FAMILIES = ("reflect", "vocab")
 JUDGED_TOKENS = 256

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from benchmarks.decode.driving import CachedOp, Shape, checked, cut, graph_us
 from benchmarks.harness.results import Record
-from seqmix import accuracy
-from seqmix.accuracy import Tensors
 from seqmix.layers.context import CachedContext
-from seqmix.ops.decode import Feed
+from seqmix.ops.state import DecodeMetadata
+from seqmix.testing import accuracy
+from seqmix.testing.accuracy import Tensors
 
 CHECKED_STEPS = 4
 LIMIT = 5e-3
@@ -25,7 +25,7 @@ def step(shape: Shape) -> Record:
     error = checked(_error(out, x), LIMIT)
 
     token, cache = cut(x, 0, 1), cached.cache
-    feed = Feed(cache._marks, 1, None, 0, 2**20, cache._memories)
+    feed = DecodeMetadata(cache._marks, 1, None, 0, 2**20, cache._memories)
 
     def kernel_alone() -> Tensor:
         feed.recalled = 0

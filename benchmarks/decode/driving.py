@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from benchmarks.harness import timing
 from benchmarks.harness.results import Record
-from seqmix.accuracy import Tensors
 from seqmix.layers import Cache, MixContext
 from seqmix.layers.context import CachedContext
 from seqmix.models.generation import GraphedStep
+from seqmix.testing.accuracy import Tensors
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.decode.driving import CachedOp, Shape, cache_bytes, checked, cut, graph_us, mean_us, replayer
 from benchmarks.harness.results import Record
-from seqmix import accuracy, ops
+from seqmix import ops
 from seqmix.layers import Cache, MixContext, PaTHAttention
-from seqmix.ops.decode.memory import FOLD
+from seqmix.ops.attn.kv_cache import FOLD
+from seqmix.testing import accuracy
 
 PREFILL_TOKENS = 8192
 LAYER_LIMIT = 2e-2

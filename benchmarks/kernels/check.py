@@ -17,8 +17,8 @@ from benchmarks.harness.results import Record
 from benchmarks.kernels.problem import DTYPE, FAMILY, Problem
 from benchmarks.kernels.rows import Row
 from benchmarks.kernels.sides import Seqmix, Side
-from seqmix import accuracy
-from seqmix.accuracy import Tensors
+from seqmix.testing import accuracy
+from seqmix.testing.accuracy import Tensors
 
 BUDGET_LENGTH = 2048
 MARGIN = 1.5

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from benchmarks.kernels.rows import Row
 from benchmarks.kernels.sides import Side
-from seqmix import accuracy
-from seqmix.accuracy import Tensors
+from seqmix.testing import accuracy
+from seqmix.testing.accuracy import Tensors
 
 DTYPE = torch.bfloat16
 

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.kernels.rows import Row
 from seqmix import ops
-from seqmix.accuracy import Tensors
+from seqmix.testing.accuracy import Tensors
 
 
 class Side(ABC):

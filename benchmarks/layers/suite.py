@@ -16,9 +16,9 @@ from benchmarks.kernels.problem import DTYPE
 from benchmarks.kernels.rows import Row
 from benchmarks.kernels.run import Suite
 from benchmarks.kernels.sides import Seqmix, Side
-from seqmix import accuracy
-from seqmix.accuracy import Tensors
 from seqmix.layers import SequenceMixer
+from seqmix.testing import accuracy
+from seqmix.testing.accuracy import Tensors
 
 
 def limit(name: str) -> float:

@@ -14,8 +14,8 @@ from benchmarks.kernels.problem import DTYPE
 from benchmarks.layers.suite import limit
 from benchmarks.zoo.shape import Shape, judge, last_row_only, with_gradients
 from seqmix import HybridConfig, HybridLM
-from seqmix.accuracy import Tensors, relative_error
 from seqmix.layers import SequenceMixer
+from seqmix.testing.accuracy import Tensors, relative_error
 from seqmix.testing.subject import set_decay
 
 # New gates forget within a few tokens, and pruning would then skip nearly all of the attention.

@@ -19,9 +19,9 @@ from benchmarks.kernels.problem import DTYPE
 from benchmarks.zoo.models import as_if_trained, in_float64
 from benchmarks.zoo.shape import Shape, judge, last_row_only, with_gradients
 from seqmix import ops
-from seqmix.accuracy import Tensors
 from seqmix.layers import MixContext, SequenceMixer
 from seqmix.layers.stream import StreamMixer
+from seqmix.testing.accuracy import Tensors
 
 
 class Side(NamedTuple):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.layers.suite import limit
-from seqmix import accuracy
-from seqmix.accuracy import Tensors
+from seqmix.testing import accuracy
+from seqmix.testing.accuracy import Tensors
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from seqmix.check.cases import DTYPES, OPS, Case, Finding, select
 from seqmix.ops.backends import HEAD_LIMITS, resolve_backend
+from seqmix.testing.cases import DTYPES, OPS, Case, Finding, select
 from seqmix.training.devices import pick_device
 from seqmix.training.failures import CommandError
 from seqmix.training.report import device_name

@@ -22,7 +22,7 @@ from seqmix.layers.context import CachedContext, MixContext
 from seqmix.layers.options import REQUIRED, signature_options
 from seqmix.layers.precision import narrow
 from seqmix.ops.checks import Shapes
-from seqmix.ops.decode import Feed
+from seqmix.ops.state import DecodeMetadata
 
 
 class Wrapped(NamedTuple):
@@ -182,10 +182,10 @@ class FlaLayer(SequenceMixer):
                 documents[place] = out
         return torch.cat(documents)[None]
 
-    def _continue_rows(self, x: Tensor, feed: Feed) -> Tensor:
+    def _continue_rows(self, x: Tensor, feed: DecodeMetadata) -> Tensor:
         """Rows go together if they have as many new tokens. An empty row starts afresh, whatever it held."""
         state = feed.recall(lambda: self._empty_state(x))
-        before, after = torch.stack(feed.progress)[..., 0].tolist()
+        before, after = torch.stack(feed.seqlens)[..., 0].tolist()
         y = x.new_zeros(x.shape, dtype=narrow(x[:0]).dtype)
         groups = _group((end - start, start > 0) for start, end in zip(before, after, strict=True))
         for (count, has_state), rows in groups.items():

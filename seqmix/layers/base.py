@@ -14,7 +14,7 @@ from seqmix.layers.options import check_option_names, positive_int, signature_op
 from seqmix.layers.padding import Packing, clear_padding, real_first, real_tokens
 from seqmix.ops.backends import check_backend, resolve_backend
 from seqmix.ops.checks import Shapes
-from seqmix.ops.decode import Feed
+from seqmix.ops.state import DecodeMetadata
 
 # What a call takes or gives for each token, `[batch, time, channels]` each: x, then any side stream.
 Tokens = list[Tensor]
@@ -184,7 +184,7 @@ class SequenceMixer(nn.Module, ABC):
     def _from_heads(self, mixed: Tensor, tokens: Tokens, context: MixContext) -> Tokens:
         return [self.project_out(mixed, tokens[0], context)]
 
-    def _continue(self, tokens: Tokens, real: Tensor | None, cache: Cache, feed: Feed) -> Tokens:
+    def _continue(self, tokens: Tokens, real: Tensor | None, cache: Cache, feed: DecodeMetadata) -> Tokens:
         if feed.tokens == 0:
             return self._run_steps(tokens, MixContext())
         context = CachedContext(feed, type(self).__name__, cache._constants)

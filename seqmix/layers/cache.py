@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from seqmix.layers.options import positive_int, whole_number
 from seqmix.layers.precision import narrow_dtype
-from seqmix.ops.decode import Feed
+from seqmix.ops.state import DecodeMetadata
 
 Integers = Sequence[int] | Tensor
 
@@ -40,7 +40,7 @@ class Cache:
         self._memories: list[Any] = []
         self._constants: dict[Hashable, Tensor] = {}  # never written to, so clones share them
         self._dtype: torch.dtype | None = None
-        self._feed: Feed | None = None
+        self._feed: DecodeMetadata | None = None
         self._interrupted = False
 
     @property
@@ -121,7 +121,7 @@ class Cache:
         )
 
     @contextlib.contextmanager
-    def _feeding(self, caller: nn.Module, x: Tensor, real: Tensor | None) -> Iterator[Feed]:
+    def _feeding(self, caller: nn.Module, x: Tensor, real: Tensor | None) -> Iterator[DecodeMetadata]:
         """Check a call on `x [B, T, hidden]`, and count its tokens once it has ended well.
 
         The layers of a model join the model's call, so every check comes before the first change.
@@ -139,11 +139,11 @@ class Cache:
         self._fed_is_length &= real is None and not is_captured
         # Knowing the lengths lets ops skip kernels. A first step skips none, to compile them for a capture.
         lengths = self._fed if self._fed_is_length and tokens == self._last_tokens else None
-        feed = Feed(self._marks, tokens, counts, self._max_rollback, reach, self._memories, lengths)
+        feed = DecodeMetadata(self._marks, tokens, counts, self._max_rollback, reach, self._memories, lengths)
         self._feed = feed
         try:
             yield feed
-            self._marks.copy_(feed.progress.after)
+            self._marks.copy_(feed.seqlens.after)
             self._dtype, self._last_tokens, self._fed = dtype, tokens, [fed + tokens for fed in self._fed]
         except BaseException:
             if feed.is_first:
@@ -227,7 +227,7 @@ def run_cached(
     tokens: list[Tensor],
     real: Tensor | None,
     cu_seqlens: Tensor | None,
-    steps: Callable[[Feed], list[Tensor]],
+    steps: Callable[[DecodeMetadata], list[Tensor]],
 ) -> list[Tensor]:
     """Run the `steps` of a layer or a model on `tokens` as one cached call: no autograd, no compiler."""
     if not isinstance(cache, Cache):

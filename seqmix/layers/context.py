@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from seqmix import ops
-from seqmix.ops import decode
-from seqmix.ops.convolution import short_convolution
+from seqmix.ops.attn.state import cached_attention, cached_path_attention
+from seqmix.ops.conv.api import short_convolution
+from seqmix.ops.conv.state import cached_convolution
+from seqmix.ops.delta.state import cached_delta_rule
+from seqmix.ops.state import DecodeMetadata
 
 
 class MixContext:
@@ -111,7 +114,7 @@ class CachedContext(MixContext):
     """The same ops, continuing the sequences in a cache. Each row's real tokens come before its padding."""
 
     def __init__(
-        self, feed: decode.Feed, layer_name: str, constants: dict[Hashable, Tensor] | None = None
+        self, feed: DecodeMetadata, layer_name: str, constants: dict[Hashable, Tensor] | None = None
     ) -> None:
         self._feed, self._layer_name, self._recalled = feed, layer_name, feed.recalled
         self._constants = {} if constants is None else constants
@@ -131,7 +134,7 @@ class CachedContext(MixContext):
         window: int | None = None,
         backend: str = "auto",
     ) -> Tensor:
-        return decode.attention(self._feed, q, k, v, g, scale, window, backend)
+        return cached_attention(self._feed, q, k, v, g=g, scale=scale, window=window, backend=backend)
 
     def path_attention(
         self,
@@ -146,7 +149,9 @@ class CachedContext(MixContext):
         window: int | None = None,
         backend: str = "auto",
     ) -> Tensor:
-        return decode.path_attention(self._feed, q, k, v, w, beta, g, scale, window, backend)
+        return cached_path_attention(
+            self._feed, q, k, v, w, beta, g=g, scale=scale, window=window, backend=backend
+        )
 
     def delta_rule(
         self,
@@ -160,13 +165,15 @@ class CachedContext(MixContext):
         normalize_qk: bool = False,
         backend: str = "auto",
     ) -> Tensor:
-        return decode.delta_rule(self._feed, q, k, v, beta, g, scale, normalize_qk, backend)
+        return cached_delta_rule(
+            self._feed, q, k, v, beta=beta, g=g, scale=scale, normalize_qk=normalize_qk, backend=backend
+        )
 
     def _convolve(self, x: Tensor, weight: Tensor, unit_length: bool, backend: str) -> Tensor:
-        return decode.short_convolution(self._feed, x, weight, unit_length, backend)
+        return cached_convolution(self._feed, x, weight, unit_length=unit_length, backend=backend)
 
     def _positions(self, x: Tensor) -> Tensor:
-        lengths = self._feed.progress.before[:, :1]
+        lengths = self._feed.seqlens.before[:, :1]
         return lengths.long() if x.shape[1] == 1 else lengths + super()._positions(x)
 
     def _constant(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from seqmix.ops.backends import working_dtype
-from seqmix.ops.norm import rms_norm
+from seqmix.ops.norm.api import rms_norm
 
 
 def widen(x: Tensor) -> Tensor:

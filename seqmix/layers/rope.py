@@ -12,7 +12,7 @@ from seqmix.layers.context import MixContext
 from seqmix.layers.frequencies import Frequencies
 from seqmix.layers.registry import register
 from seqmix.layers.softmax import SoftmaxMixer
-from seqmix.ops.rotation import rotate
+from seqmix.ops.rope.api import rotate
 
 
 @register("rope")

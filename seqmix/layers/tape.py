@@ -19,7 +19,7 @@ from seqmix.layers.registry import register
 from seqmix.layers.rope import RoPEAttention
 from seqmix.layers.stream import StreamMixer
 from seqmix.ops.backends import no_autocast, working_dtype
-from seqmix.ops.rotation import rotate
+from seqmix.ops.rope.api import rotate
 
 
 @register("tape")

@@ -1,7 +1,17 @@
-"""Sequence mixing as functions on ``[batch, time, heads, dim]`` tensors."""
+"""Sequence mixing as functions on ``[batch, time, heads, dim]`` tensors.
 
-from seqmix.ops.delta import delta_rule
-from seqmix.ops.path import path_attention
-from seqmix.ops.softmax import attention
+Each op has a folder, read in this order:
+
+    api.py          the public function, and the choice of backend
+    arguments.py    its tensors and its options, as two named tuples, and their checks
+    reference.py    the definition
+    chunked.py      the torch backend, where that is not the definition itself
+    op.py           the Triton backend as a custom op: shapes and autograd
+    state.py        the op on a cache, if it looks along time
+    kernels/        Triton; ``passes.py`` launches the forward and the backward
+"""
+
+from seqmix.ops.attn.api import attention, path_attention
+from seqmix.ops.delta.api import delta_rule
 
 __all__ = ["attention", "delta_rule", "path_attention"]

@@ -44,8 +44,13 @@ def resolve_backend(backend: str, op: str, device: torch.device, dtype: torch.dt
     # A warning cannot be traced, so compiled code falls back silently.
     if not torch.compiler.is_compiling() and obstacle not in _warned:
         _warned.add(obstacle)
-        warnings.warn(f"{op} is using the slower torch backend: {obstacle}", stacklevel=3)
+        warnings.warn(f"{op} is using the slower torch backend: {obstacle}", stacklevel=5)
     return "torch"
+
+
+def resolve_backend_for(backend: str, op: str, k: torch.Tensor, v: torch.Tensor) -> str:
+    """``resolve_backend`` for a call with these keys and values."""
+    return resolve_backend(backend, op, k.device, k.dtype, max(k.shape[-1], v.shape[-1]))
 
 
 def may_fuse(backend: str, x: torch.Tensor) -> bool:
@@ -66,9 +71,9 @@ def _kernel_obstacle(device: torch.device, dtype: torch.dtype, head_size: int, l
     if device.type == "cuda":
         if torch.version.hip is not None:
             return "the kernels need an NVIDIA GPU"
-        card = torch.cuda.get_device_properties(device)
-        if card.major < 8:
-            return f"the kernels need compute capability 8.0 or later, got {card.major}.{card.minor}"
+        gpu = torch.cuda.get_device_properties(device)
+        if gpu.major < 8:
+            return f"the kernels need compute capability 8.0 or later, got {gpu.major}.{gpu.minor}"
     elif device.type != "cpu" or os.environ.get("TRITON_INTERPRET") != "1":
         return f"the kernels need CUDA tensors, or CPU tensors and TRITON_INTERPRET=1, got {device.type}"
     elif dtype == torch.bfloat16:
@@ -86,3 +91,9 @@ def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[objec
     if device.type == "meta":
         return contextlib.nullcontext()
     return torch.autocast(device.type, enabled=False)
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Make ``device`` the current one, which is where Triton launches."""
+    elsewhere = device.type == "cuda" and device.index not in (None, torch.cuda.current_device())
+    return torch.cuda.device(device) if elsewhere else contextlib.nullcontext()

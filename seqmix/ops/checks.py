@@ -7,7 +7,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from seqmix.ops.fused.op import is_plain_call
+from seqmix.ops.custom_op import is_plain_call
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -32,7 +32,7 @@ class Shapes:
     def __setitem__(self, axis: str, size: int) -> None:
         self._sizes[axis] = size
 
-    def check(self, name: str, x: Tensor, layout: str, dtypes: tuple[torch.dtype, ...] = _FLOATS) -> None:
+    def check(self, name: str, x: object, layout: str, dtypes: tuple[torch.dtype, ...] = _FLOATS) -> None:
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
         if x.dtype not in dtypes:
@@ -93,28 +93,6 @@ def checked_window(window: int | None) -> int | None:
     if window < 1:
         raise ValueError(f"window must be at least 1 (a token sees itself), got {window}")
     return int(window)
-
-
-def checked_softmax(
-    shapes: Shapes, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, scale: float | None, window: int | None
-) -> tuple[float, int | None]:
-    """Check what every kind of softmax attention takes, and return ``scale`` and ``window``."""
-    shapes.check("q", q, "B T HQ K")
-    shapes.check("k", k, "B T H K")
-    shapes.check("v", v, "B T H V")
-    if g is not None:
-        shapes.check("g", g, "B T HQ")
-    check_qkv(q, k, v)
-    check_grouping("q", shapes["HQ"], shapes["H"])
-    return checked_scale(scale, shapes["K"]), checked_window(window)
-
-
-def checked_prune(prune: bool | None, q: Tensor) -> bool:
-    """By default only 16-bit input is pruned, whose rounding hides what pruning drops."""
-    if prune is None:
-        return q.dtype.itemsize == 2
-    check_flag("prune", prune)
-    return prune
 
 
 def checked_boundaries(cu_seqlens: Tensor | None, shapes: Shapes) -> Tensor | None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.accuracy import relative_error
 from seqmix.layers import Cache, SequenceMixer
+from seqmix.testing.accuracy import relative_error
 from seqmix.testing.subject import NAN, require, tokens
 
 BUDGETS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

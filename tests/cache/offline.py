@@ -5,39 +5,43 @@ python -m tests.cache.offline 90 bfloat16 128
 
 import json
 import sys
-from unittest import mock
 
 import torch
 
-from seqmix import accuracy
-from seqmix.ops import backends, decode
-from seqmix.ops.decode.memory import Near
-from seqmix.ops.kernels.decode.passes import KernelFrozen
-from seqmix.ops.rotation import rotate
+from seqmix.ops import backends
+from seqmix.ops.attn.arguments import AttentionOptions
+from seqmix.ops.attn.kernels.decode.passes import TritonDecoder
+from seqmix.ops.attn.kv_cache import LocalPartial
+from seqmix.ops.attn.state import cached_attention, cached_path_attention
+from seqmix.ops.conv.state import cached_convolution
+from seqmix.ops.delta.state import cached_delta_rule
+from seqmix.ops.rope.api import rotate
+from seqmix.ops.state import DecodeMetadata
+from seqmix.testing import accuracy
 from tests.kernels.offline import compiling_for, resources
 
 
 def exercise(dtype, size, full=True):
     """One step of each op, and PaTH's attention for a longer call. ``full`` adds gates and rollback."""
-    memories = []
-    feed = decode.Feed(torch.zeros(1, 2, dtype=torch.int32), 1, None, 4 * full, 256, memories)
+    states = []
+    decode = DecodeMetadata(torch.zeros(1, 2, dtype=torch.int32), 1, None, 4 * full, 256, states)
     options = {"length": 1, "key_size": size, "gated": full, "dtype": dtype}
-    with mock.patch.object(backends, "_kernel_obstacle", return_value=None):
-        x = accuracy.make_inputs("delta_rule", **options)
-        decode.delta_rule(feed, x["q"], x["k"], x["v"], x["beta"], x.get("g"), None, True, "triton")
-        decode.short_convolution(feed, x["q"], torch.zeros(size, 1, 4, dtype=dtype), full, "triton")
-        for changes in ({}, {"value_size": 2 * size, "gated": False}):  # fox, and tape
-            x = accuracy.make_inputs("attention", **options | changes)
-            decode.attention(feed, x["q"], x["k"], x["v"], x.get("g"), None, None, "triton")
-        turn = torch.zeros(1, 1, dtype=torch.int64), torch.zeros(size // 2).double(), 1.0, "triton"
-        for stream in (None, x["q"].float()):
-            rotate(x["q"].requires_grad_(), *turn, stream).sum().backward()
-        if size <= backends.HEAD_LIMITS["path_attention"]:
-            x = accuracy.make_inputs("path_attention", **options)
-            decode.path_attention(feed, *list(x.values())[:5], x.get("g"), None, None, "triton")
-            vectors, scalars = torch.zeros(1, 64, 1, size), torch.zeros(1, 64, 1)
-            near = Near(vectors, scalars, vectors, scalars if full else None)
-            KernelFrozen(feed.progress, memories[-1], None, 1).attend(near)
+    x = accuracy.make_inputs("delta_rule", **options)
+    cached_delta_rule(decode, **x, normalize_qk=True, backend="triton")
+    cached_convolution(
+        decode, x["q"], torch.zeros(size, 1, 4, dtype=dtype), unit_length=full, backend="triton"
+    )
+    for changes in ({}, {"value_size": 2 * size, "gated": False}):  # fox, and tape
+        x = accuracy.make_inputs("attention", **options | changes)
+        cached_attention(decode, **x, backend="triton")
+    turn = torch.zeros(1, 1, dtype=torch.int64), torch.zeros(size // 2).double(), 1.0, "triton"
+    for stream in (None, x["q"].float()):
+        rotate(x["q"].requires_grad_(), *turn, stream).sum().backward()
+    if size <= backends.HEAD_LIMITS["path_attention"]:
+        cached_path_attention(decode, **accuracy.make_inputs("path_attention", **options), backend="triton")
+        vectors, scalars = torch.zeros(1, 64, 1, size), torch.zeros(1, 64, 1)
+        local = LocalPartial(vectors, scalars, vectors, scalars if full else None)
+        TritonDecoder(decode.seqlens, states[-1], AttentionOptions(1.0, None, False), 1).attend(local)
 
 
 def main(capability, dtype, size):

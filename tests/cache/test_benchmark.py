@@ -10,7 +10,7 @@ from benchmarks.decode import __main__ as command
 from benchmarks.decode import delta, path
 from benchmarks.decode.driving import Wrong
 from benchmarks.harness import results
-from seqmix.ops import decode
+from seqmix.layers import context
 
 
 def test_a_trial_run_becomes_a_table(tmp_path, capsys):
@@ -36,7 +36,9 @@ def test_a_trial_run_becomes_a_table(tmp_path, capsys):
     ("op", "part"), [("path_attention", lambda shape: path.step(128, shape)), ("delta_rule", delta.step)]
 )
 def test_a_wrong_result_is_not_timed(op, part, monkeypatch):
-    right = getattr(decode, op)
-    monkeypatch.setattr(decode, op, lambda *arguments: 1.02 * right(*arguments))
+    right = getattr(context, f"cached_{op}")
+    monkeypatch.setattr(
+        context, f"cached_{op}", lambda *tensors, **options: 1.02 * right(*tensors, **options)
+    )
     with pytest.raises(Wrong, match="over the limit"):
         part(command.TRIAL)

@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.decode.accuracy import drift
 from benchmarks.decode.driving import CachedOp
-from seqmix import accuracy
 from seqmix.models.generation import GraphedStep
-from seqmix.ops.kernels.decode.passes import KernelFrozen
+from seqmix.ops.attn.kernels.decode.passes import TritonDecoder
+from seqmix.testing import accuracy
 from tests.cache.support import BUDGETS, Driver, kernel_layer
 from tests.layers.support import HIDDEN, every_type, noise
 
@@ -40,7 +40,7 @@ def test_unmasked_steps_launch_a_fold_only_when_one_is_due(tokens, max_rollback,
     driver.feed(length + max_rollback)
     driver.rollback(max_rollback)
     layer.backend = "triton"
-    with mock.patch.object(KernelFrozen, "carry", autospec=True, side_effect=KernelFrozen.carry) as carry:
+    with mock.patch.object(TritonDecoder, "carry", autospec=True, side_effect=TritonDecoder.carry) as carry:
         # The first step launches everything.
         for folds in (1, 1, 2, 2):
             driver.feed(tokens)

@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from seqmix.ops.decode import feed
+from seqmix.ops import state
 from tests.cache.support import Driver, assert_untouched, kernel_layer, torch_layer
 from tests.layers.support import every_type
 
@@ -97,7 +97,7 @@ def run(make_layer):
 def test_the_torch_backend(name, monkeypatch):
     def make_layer(reads_counts, **options):
         # On a GPU the rows' counts are not read, and bounds stand in for them.
-        monkeypatch.setattr(feed, "is_readable", lambda x: reads_counts)
+        monkeypatch.setattr(state, "is_readable", lambda x: reads_counts)
         return torch_layer(name, **options)
 
     run(make_layer)

@@ -16,9 +16,9 @@ from hypothesis import settings
 
 import seqmix
 from seqmix import HybridConfig, HybridLM
-from seqmix.accuracy import relative_error
 from seqmix.integrations import fla_layers
 from seqmix.layers.cache import basic_cache_type
+from seqmix.testing.accuracy import relative_error
 from seqmix.testing.driver import BUDGETS, Driver, assert_untouched
 from seqmix.testing.sequences import MASKS, PACKINGS, check_masked, check_packed
 from seqmix.testing.subject import Subject, assert_same, outcome, tokens

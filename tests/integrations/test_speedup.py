@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from seqmix import ops
-from seqmix.accuracy import relative_error
+from seqmix.testing.accuracy import relative_error
 from tests.integrations.peers import every_family, make_peer, modeling_modules
 
 hf = pytest.importorskip("seqmix.integrations.transformers")

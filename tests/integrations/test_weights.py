@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from seqmix.accuracy import relative_error
 from seqmix.integrations.weights import import_layer
+from seqmix.testing.accuracy import relative_error
 from tests.integrations.peers import every_family, make_peer, shake
 
 pytestmark = [

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from seqmix.ops.kernels.launch import by_row, kernel, launch
-from seqmix.ops.kernels.settings import Setting
+from seqmix.ops.kernels.configs import LaunchConfig
+from seqmix.ops.kernels.launch import kernel, launch, tma_rows
 
 
 class Pair(NamedTuple):
@@ -42,9 +42,9 @@ def main():
     x = torch.zeros(16, 16)
     cases = itertools.product(
         (0, 1),
-        (Setting(4), Setting(8)),
+        (LaunchConfig(4), LaunchConfig(8)),
         (Pair(x, x), Pair(x, None), Pair(x.half(), x), Pair(x, x[0, 1:])),
-        (by_row(x, 8), by_row(x, 16)),
+        (tma_rows(x, 8), tma_rows(x, 16)),
         (1, 3, 16, 2**31, 3.0),
         (False, True),
     )
@@ -53,14 +53,14 @@ def main():
         mock.patch.object(triton.JITFunction, "_do_compile", compile_nothing),
         mock.patch.object(idle, "run", wraps=idle.run) as run,
     ):
-        for device, setting, *arguments, flag in cases:
+        for device, config, *arguments, flag in cases:
             driver.get_current_device.return_value = device
-            launch(idle, 5, setting, *arguments, 16, FLAG=flag)
+            launch(idle, 5, config, *arguments, 16, FLAG=flag)
             run.reset_mock()
-            launch(idle, 7, setting, *arguments, 1, FLAG=flag)
+            launch(idle, 7, config, *arguments, 1, FLAG=flag)
             counts["direct"] += not run.called
             with mock.patch.object(triton.knobs.runtime.launch_enter_hook, "calls", [print]):
-                launch(idle, 7, setting, *arguments, 1, FLAG=flag)
+                launch(idle, 7, config, *arguments, 1, FLAG=flag)
             counts["hooked"] += run.called
             counts["same"] += started[-2] == started[-1]
             counts["cases"] += 1

@@ -20,9 +20,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from seqmix import accuracy
-from seqmix.ops import fused
-from seqmix.ops.kernels import settings
+from seqmix.ops import backends
+from seqmix.ops.kernels import configs
+from seqmix.testing import accuracy
 
 # KiB of shared memory for one program, by compute capability.
 ROOM = {80: 163, 89: 99, 90: 227}
@@ -44,7 +44,8 @@ def compiling_for(capability):
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(settings, "card_of", lambda device: settings.Card(capability, 132)),
+        mock.patch.object(configs, "gpu_of", lambda device: configs.Gpu(capability, 132)),
+        mock.patch.object(backends, "_kernel_obstacle", return_value=None),
     ):
         yield compiled
 
@@ -53,14 +54,9 @@ def exercise(op, dtype, key_size, value_size, full=True):
     """One forward and backward: with ``full``, through every optional path, which need the most memory."""
     sizes = {"key_size": key_size, "value_size": value_size, "groups": 2 if full else 1}
     x = accuracy.make_inputs(op, length=1024 if full else 512, gated=full, dtype=dtype, **sizes)
-    leaves = [tensor.requires_grad_() for tensor in x.values()]
-    if op == "path_attention":
-        out = fused.path_attention(*leaves[:5], x.get("g"), 1.0, None, None, full)
-    elif op == "attention":
-        out = fused.attention(*leaves[:3], x.get("g"), 1.0, None, None, full)
-    else:
-        out, _ = fused.delta_rule(*leaves[:4], x.get("g"), 1.0, None, full, None)
-    out.sum().backward()
+    options = {"normalize_qk" if op == "delta_rule" else "prune": full}
+    leaves = {name: tensor.requires_grad_() for name, tensor in x.items()}
+    accuracy.call(op, leaves, backend="triton", **options)["out"].sum().backward()
 
 
 def resources(binary):

@@ -3,35 +3,35 @@
 import pytest
 import torch
 
+from seqmix.ops.attn.kernels.configs import attention_formats, path_configs
 from seqmix.ops.backends import HEAD_LIMITS
-from seqmix.ops.kernels import settings
-from seqmix.ops.kernels.delta.settings import delta_settings
-from seqmix.ops.kernels.delta.split import part_count
-from seqmix.ops.kernels.path.settings import attention_formats, path_settings
+from seqmix.ops.delta.kernels.configs import delta_configs
+from seqmix.ops.delta.kernels.split import part_count
+from seqmix.ops.kernels import configs
 from tests.kernels.offline import ROOM, compile_in_a_process
 
-LAST_KERNEL = {"path_attention": "_gradient", "attention": "_gradient", "delta_rule": "gather"}
+LAST_KERNEL = {"path_attention": "path_bwd_dg", "attention": "path_bwd_dg", "delta_rule": "delta_bwd_gather"}
 
 
-def choices(card, op, formats, dtype):
+def choices(gpu, op, formats, dtype):
     if op != "delta_rule":
-        return path_settings(card, formats)
+        return path_configs(gpu, formats)
     # Only the narrower keys take the split, which has a kernel of its own.
-    return delta_settings(card, formats, dtype), part_count(card, formats, 1024, 1, 2)
+    return delta_configs(gpu, formats, dtype), part_count(gpu, formats, 1024, 1, 2)
 
 
 def widest_calls(capability, op, dtype):
     """The head sizes that no others with the same settings exceed."""
     sizes = [size for size in (64, 128, 256) if size <= HEAD_LIMITS[op]]
-    card = settings.Card(capability, 132)
-    formats_for = settings.formats_for if op == "delta_rule" else attention_formats
-    formats = {(k, v): formats_for(card, dtype, k, v) for k in sizes for v in sizes}
-    chosen = {pair: choices(card, op, x, dtype) for pair, x in formats.items()}
+    gpu = configs.Gpu(capability, 132)
+    formats_for = configs.formats_for if op == "delta_rule" else attention_formats
+    formats = {(k, v): formats_for(gpu, dtype, k, v) for k in sizes for v in sizes}
+    chosen = {pair: choices(gpu, op, x, dtype) for pair, x in formats.items()}
     return [
         (k, v)
-        for (k, v), setting in chosen.items()
+        for (k, v), config in chosen.items()
         if not any(
-            other == setting and a >= k and b >= v and (a, b) != (k, v) for (a, b), other in chosen.items()
+            other == config and a >= k and b >= v and (a, b) != (k, v) for (a, b), other in chosen.items()
         )
     ]
 

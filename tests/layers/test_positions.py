@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import seqmix
-from seqmix.accuracy import differentiate, relative_error
 from seqmix.layers import MixContext
 from seqmix.layers.frequencies import Frequencies
-from seqmix.ops.rotation import rotate
+from seqmix.ops.rope.api import rotate
+from seqmix.testing.accuracy import differentiate, relative_error
 from tests.layers.support import HIDDEN, assert_same, make_layer, noise, outcome, unusual_options
 
 CPU = torch.device("cpu")
@@ -90,7 +90,7 @@ def test_rotation_is_exact_at_position_ten_million(backend, size, pairs, rows, h
 def test_the_rotation_passes_opcheck(has_stream, device):
     x, positions = torch.randn(2, 5, 3, 8, device=device, requires_grad=True), torch.arange(5, device=device)
     stream = torch.randn_like(x, requires_grad=True) if has_stream else None
-    arguments = x, positions[None], Frequencies(8, 1e4, 1, None).on(device), 1.5, stream
+    arguments = x, positions[None], Frequencies(8, 1e4, 1, None).on(device), stream, 1.5
     assert set(torch.library.opcheck(torch.ops.seqmix.rotate, arguments).values()) == {"SUCCESS"}
 
 

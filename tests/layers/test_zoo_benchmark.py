@@ -15,7 +15,7 @@ from benchmarks.zoo import models, ratios
 from benchmarks.zoo.__main__ import main
 from benchmarks.zoo.shape import TRIAL
 from seqmix import layer_types, ops
-from seqmix.ops import decode
+from seqmix.layers import context
 
 
 def test_a_trial_run_becomes_a_table(tmp_path, monkeypatch, capsys):
@@ -65,8 +65,10 @@ def test_a_wrong_gradient_is_not_timed(monkeypatch):
 
 
 def test_a_wrong_step_is_not_timed(monkeypatch):
-    right = decode.attention
-    monkeypatch.setattr(decode, "attention", lambda *arguments: 0.85 * right(*arguments))
+    right = context.cached_attention
+    monkeypatch.setattr(
+        context, "cached_attention", lambda *tensors, **options: 0.85 * right(*tensors, **options)
+    )
     with pytest.raises(Wrong, match=r"over the limit of 0\.1"):
         models.decoding("rope", TRIAL)
 

@@ -11,7 +11,7 @@ from itertools import product
 import pytest
 import torch
 
-from seqmix import accuracy
+from seqmix.testing import accuracy
 
 PATH, DELTA, ATTENTION = accuracy.OPS
 SOFTMAX, REFLECTING = (PATH, ATTENTION), (PATH, DELTA)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from seqmix import accuracy
+from seqmix.testing import accuracy
 from tests.ops.cases import DELTA, PATH
 
 

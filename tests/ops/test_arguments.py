@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from seqmix import ops
-from seqmix.accuracy import OPS, call, make_inputs
 from seqmix.ops import backends
 from seqmix.ops.backends import resolve_backend
+from seqmix.testing.accuracy import OPS, call, make_inputs
 from tests.ops.cases import ATTENTION, DELTA, PATH, assert_identical
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from seqmix import accuracy
+from seqmix.testing import accuracy
 from tests.ops.cases import ATTENTION, DEVICE, SOFTMAX, Case, boundaries, each_case
 
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32

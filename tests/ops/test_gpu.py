@@ -7,7 +7,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from seqmix.accuracy import FAMILIES, OPS, call, differentiate, exact_results
+from seqmix.testing.accuracy import FAMILIES, OPS, call, differentiate, exact_results
 from tests.ops.cases import (
     ATTENTION,
     BOTH,
@@ -93,7 +93,7 @@ def test_a_replayed_graph_follows_new_boundaries(case):
 
 UNSORTED = """
 import torch
-from seqmix.accuracy import call, make_inputs
+from seqmix.testing.accuracy import call, make_inputs
 
 inputs = make_inputs("path_attention", length=9, device="cuda")
 call("path_attention", inputs, cu_seqlens=torch.tensor([0, 6, 3, 9], device="cuda"), backend="torch")

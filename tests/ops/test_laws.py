@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from seqmix.accuracy import differentiate
+from seqmix.testing.accuracy import differentiate
 from tests.ops.cases import (
     BOTH,
     DELTA,

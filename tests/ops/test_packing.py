@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from seqmix.accuracy import OPS, call, make_inputs
 from seqmix.ops import checks
-from seqmix.ops.bounds import chunk_layout, first_visible
+from seqmix.ops.varlen import chunk_layout, first_visible
+from seqmix.testing.accuracy import OPS, call, make_inputs
 from tests.ops.cases import BOTH, DELTA, DEVICE, SOFTMAX, assert_zero, boundaries, each_case, tokens
 
 pytestmark = pytest.mark.usefixtures("nan_buffers")

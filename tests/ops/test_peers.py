@@ -2,7 +2,7 @@
 
 import pytest
 
-from seqmix.accuracy import differentiate
+from seqmix.testing.accuracy import differentiate
 from tests.ops.cases import DELTA, PATH, each_case
 
 # The import takes many seconds, so one worker does it.

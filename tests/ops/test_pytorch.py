@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from seqmix.accuracy import OPS, call, differentiate, make_inputs
+from seqmix.testing.accuracy import OPS, call, differentiate, make_inputs
 from tests.ops.cases import (
     BOTH,
     DELTA,
@@ -186,10 +186,10 @@ def test_custom_ops_pass_opcheck(case):
     cu_seqlens = packing(case, 0, 7, 18).get("cu_seqlens")
     if case.op != DELTA:
         op = torch.ops.seqmix.path_attention
-        arguments = (q, k, v, inputs.get("w"), beta, g, 0.2, 9 if case.bounded else None, cu_seqlens, False)
+        arguments = (q, k, v, inputs.get("w"), beta, g, cu_seqlens, 0.2, 9 if case.bounded else None, False)
     else:
         op = torch.ops.seqmix.delta_rule
-        arguments = (q, k, v, beta, g, 0.2, inputs.get("initial_state"), False, cu_seqlens)
+        arguments = (q, k, v, beta, g, inputs.get("initial_state"), cu_seqlens, 0.2, False)
     report = torch.library.opcheck(op, arguments)
     assert set(report.values()) == {"SUCCESS"}
 
@@ -210,7 +210,7 @@ if os.fork():
     sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 
 import torch
-from seqmix.accuracy import call, differentiate, make_inputs
+from seqmix.testing.accuracy import call, differentiate, make_inputs
 
 torch.set_num_threads(1)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

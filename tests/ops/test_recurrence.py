@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from seqmix.accuracy import FAMILIES, OPS, relative_error
+from seqmix.testing.accuracy import FAMILIES, OPS, relative_error
 from tests.ops.cases import (
     ATTENTION,
     BOTH,

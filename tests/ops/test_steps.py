@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from seqmix import accuracy
-from seqmix.ops.convolution import short_convolution
-from seqmix.ops.norm import rms_norm
+from seqmix.ops.conv.api import short_convolution
+from seqmix.ops.norm.api import rms_norm
+from seqmix.testing import accuracy
 from tests.ops.cases import BOTH, DEVICE, HALF, assert_identical, assert_zero, boundaries, tokens
 
 # The rotation, which has no weight, is in test_positions.py.
-STEPS = CONVOLUTION, NORM = "short_convolution", "rms_norm"
+LAYER_OPS = CONVOLUTION, NORM = "short_convolution", "rms_norm"
 FLOAT = torch.float32
 
 pytestmark = [pytest.mark.usefixtures("nan_buffers"), pytest.mark.xdist_group("steps")]
@@ -20,7 +20,7 @@ each_backend = pytest.mark.parametrize("backend", ["torch", "triton"])
 
 
 def make(step, shape, dtype=FLOAT, **options):
-    return accuracy.make_step_inputs(step, shape, dtype=dtype, device=DEVICE, **options)
+    return accuracy.make_layer_op_inputs(step, shape, dtype=dtype, device=DEVICE, **options)
 
 
 def run(step, inputs, upstream=None, backend="triton", **options):
@@ -81,9 +81,9 @@ def test_norm(shape, dtype, gated):
 
 
 def test_a_program_of_the_norm_takes_several_tiles(monkeypatch):
-    settings = pytest.importorskip("seqmix.ops.kernels.settings")
-    card = settings.card_of(DEVICE)._replace(multiprocessors=1)
-    monkeypatch.setattr(settings, "card_of", lambda device: card)
+    configs = pytest.importorskip("seqmix.ops.kernels.configs")
+    gpu = configs.gpu_of(DEVICE)._replace(multiprocessors=1)
+    monkeypatch.setattr(configs, "gpu_of", lambda device: gpu)
     check(NORM, make(NORM, (2, 101, 3, 64), HALF, gated=True))
 
 
@@ -107,7 +107,7 @@ def test_nan_stays_in_its_document_and_padding_is_ignored(backend, unit_length):
 
 
 @each_backend
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("step", LAYER_OPS)
 def test_views_a_float32_weight_and_saturated_gates(step, backend):
     inputs = make(step, (2, 4, 2, 64), HALF, gated=step == NORM)
     inputs["gate" if step == NORM else "x"][0] *= 100
@@ -120,7 +120,7 @@ def test_views_a_float32_weight_and_saturated_gates(step, backend):
     assert not accuracy.over_budget(errors, step, "random", HALF)
 
 
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("step", LAYER_OPS)
 @pytest.mark.parametrize("shape", [(0, 5, 2, 8), (2, 0, 2, 8)])
 def test_no_tokens(step, shape):
     results, _ = run(step, make(step, shape))
@@ -128,7 +128,7 @@ def test_no_tokens(step, shape):
     assert_zero(results)
 
 
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("step", LAYER_OPS)
 def test_custom_ops_pass_opcheck_and_compile_to_one_graph(step):
     torch.compiler.reset()
     inputs = make(step, (1, 3, 1, 64), HALF, width=3, gated=step == NORM)
@@ -153,7 +153,7 @@ def test_a_wrong_shape_is_named(step, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("step", LAYER_OPS)
 def test_the_last_tokens_of_more_than_2_to_the_31_elements(step):
     tail = make(step, (1, 40, 32, 64), HALF)
     x = tail["x"].new_zeros(1, 2**20 + 40, 32, 64)

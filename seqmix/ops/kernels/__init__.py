@@ -1,1 +1,1 @@
-"""The Triton kernels and the code that launches them. Nothing else in the package imports Triton."""
+"""What the ops' Triton kernels share. Only folders named ``kernels`` import Triton."""

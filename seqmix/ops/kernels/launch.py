@@ -1,6 +1,5 @@
 """What every kernel needs from the host: a decorator, a launcher, and tensors in the shape it expects."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from seqmix.ops.kernels.settings import Setting
+from seqmix.ops.kernels.configs import LaunchConfig
 
 # Triton would compile afresh whenever one of these became 1 or a multiple of 16.
 _SIZES = ("length", "padded", "heads", "level", "levels", "count", "sequences", "parts", "shared")
@@ -29,32 +28,32 @@ def kernel(function: Callable[..., None], more_sizes: tuple[str, ...] = ()) -> A
     return triton.jit(function, do_not_specialize=_SIZES + more_sizes)
 
 
-def launch(function: Any, programs: int, setting: Setting, *arguments: Any, **constants: Any) -> None:
+def launch(function: Any, programs: int, config: LaunchConfig, *arguments: Any, **constants: Any) -> None:
     """Run ``programs`` copies of a kernel. The grid has one axis, since the other two stop at 65,535.
 
     Triton makes the first launch of each binary. Later ones find it by Triton's own specialisation of the
     arguments, and skip its handling of options, module constants and profilers' metadata.
     """
     if not (_KNOWN_TRITON and isinstance(function, triton.JITFunction)) or _is_profiled():
-        _launch_by_triton(function, programs, setting, arguments, constants)
+        _launch_by_triton(function, programs, config, arguments, constants)
         return
     driver = triton.runtime.driver.active
     device = driver.get_current_device()
     bind = function.device_caches[device][-1]
     bound, specialisation, options = bind(*arguments, **constants)
-    key = (function.fn, device, setting, *specialisation, *options.items())
+    key = (function.fn, device, config, *specialisation, *options.items())
     binary = _binaries.get(key)
     if binary is None:
-        _binaries[key] = _launch_by_triton(function, programs, setting, arguments, constants)
+        _binaries[key] = _launch_by_triton(function, programs, config, arguments, constants)
         return
     stream, no_hooks = driver.get_current_stream(device), (None, None, None)
     binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, *no_hooks, *bound.values())
 
 
 def _launch_by_triton(
-    function: Any, programs: int, setting: Setting, arguments: tuple[Any, ...], constants: dict[str, Any]
+    function: Any, programs: int, config: LaunchConfig, arguments: tuple[Any, ...], constants: dict[str, Any]
 ) -> Any:
-    options = {"num_warps": setting.warps, "num_stages": setting.stages, "maxnreg": setting.registers}
+    options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": config.registers}
     return function[(programs,)](*arguments, **constants, **options, enable_fp_fusion=True)
 
 
@@ -64,8 +63,8 @@ def _is_profiled() -> bool:
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
-def describe(x: Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:
-    """A descriptor of ``x``, which ``widen`` or the allocator has aligned.
+def tma_descriptor(x: Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:
+    """A descriptor of ``x``, which ``pad_aligned`` or the allocator has aligned.
 
     Its constructor's checks would cost more host time than the launches that use it.
     """
@@ -74,16 +73,16 @@ def describe(x: Tensor, shape: list[int], strides: list[int], block: list[int]) 
     return descriptor
 
 
-def by_row(x: Tensor, rows: int) -> TensorDescriptor:
+def tma_rows(x: Tensor, rows: int) -> TensorDescriptor:
     """A descriptor that loads ``rows`` whole rows of the contiguous ``x``."""
     width = x.shape[-1]
-    return describe(x, [x.numel() // width, width], [width, 1], [rows, width])
+    return tma_descriptor(x, [x.numel() // width, width], [width, 1], [rows, width])
 
 
-def by_token(x: Tensor, tokens: int, columns: int) -> TensorDescriptor:
+def tma_tokens(x: Tensor, tokens: int, columns: int) -> TensorDescriptor:
     """A descriptor of ``[B, T, H, D]`` as rows of ``H * D``. Each access names the run that bounds it."""
     layout = _ragged_layout(x.shape[2] * x.shape[3], x.dtype)
-    return describe(x, layout.shape, layout.strides, [1, 1, tokens, columns])
+    return tma_descriptor(x, layout.shape, layout.strides, [1, 1, tokens, columns])
 
 
 @functools.cache
@@ -92,13 +91,7 @@ def _ragged_layout(width: int, dtype: torch.dtype) -> TensorDescriptor:
     return create_ragged_descriptor(torch.empty(1, width, dtype=dtype, device="cpu"), [1, 1])
 
 
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Make ``device`` the current one, which is where Triton launches."""
-    elsewhere = device.type == "cuda" and device.index not in (None, torch.cuda.current_device())
-    return torch.cuda.device(device) if elsewhere else contextlib.nullcontext()
-
-
-def widen(x: Tensor, *sizes: int) -> Tensor:
+def pad_aligned(x: Tensor, *sizes: int) -> Tensor:
     """``x`` contiguous and aligned to 16 bytes, with zeros filling its last axes up to ``sizes``."""
     if sizes and x.shape[-len(sizes) :] != sizes:
         extra = [size - have for size, have in zip(reversed(sizes), reversed(x.shape), strict=False)]
@@ -108,7 +101,7 @@ def widen(x: Tensor, *sizes: int) -> Tensor:
 
 
 def trim(x: Tensor, like: Tensor) -> Tensor:
-    """Undo ``widen``: the contiguous corner of ``x`` that has the shape and dtype of ``like``."""
+    """Undo ``pad_aligned``: the contiguous corner of ``x`` that has the shape and dtype of ``like``."""
     if x.shape == like.shape:
         return x.to(like.dtype)
     return like.new_empty(like.shape).copy_(x[tuple(slice(size) for size in like.shape)])

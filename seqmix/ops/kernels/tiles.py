@@ -12,7 +12,7 @@ import triton.language as tl
 
 # Names for what a kernel's arguments hold. To Triton they are all tensors.
 Pointer: TypeAlias = tl.tensor
-Descriptor: TypeAlias = tl.tensor
+TmaDescriptor: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
 
@@ -40,45 +40,47 @@ def block(base: Pointer, index: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexp
 
 @triton.jit
 def load_rows(
-    base: Pointer, row: Scalar, step: Scalar, live: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr = 0
+    base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr = 0
 ) -> Tile:
-    """The first ``COLUMNS`` (by default all) of rows ``row, row + step, ...``, 0 where not ``live``."""
-    addresses = cells(base + row * WIDTH, step * WIDTH, live.shape[0], COLUMNS if COLUMNS else WIDTH)
+    """The first ``COLUMNS`` (by default all) of rows ``row, row + row_stride, ...``, 0 where not ``live``."""
+    addresses = cells(base + row * WIDTH, row_stride * WIDTH, live.shape[0], COLUMNS if COLUMNS else WIDTH)
     return tl.load(addresses, live[:, None], 0.0)
 
 
 @triton.jit
-def store_rows(base: Pointer, row: Scalar, step: Scalar, live: Tile, WIDTH: tl.constexpr, x: Tile) -> None:
-    tl.store(cells(base + row * WIDTH, step * WIDTH, x.shape[0], x.shape[1]), x, live[:, None])
+def store_rows(
+    base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WIDTH: tl.constexpr, x: Tile
+) -> None:
+    tl.store(cells(base + row * WIDTH, row_stride * WIDTH, x.shape[0], x.shape[1]), x, live[:, None])
 
 
 @triton.jit
-def load_scalars(base: Pointer, row: Scalar, step: Scalar, live: Tile) -> Tile:
+def load_scalars(base: Pointer, row: Scalar, row_stride: Scalar, live: Tile) -> Tile:
     """``load_rows`` for a tensor with one number per token and head."""
-    return tl.load(base + row + tl.arange(0, live.shape[0]) * step, live, 0.0)
+    return tl.load(base + row + tl.arange(0, live.shape[0]) * row_stride, live, 0.0)
 
 
 @triton.jit
-def store_scalars(base: Pointer, row: Scalar, step: Scalar, live: Tile, x: Tile) -> None:
-    tl.store(base + row + tl.arange(0, live.shape[0]) * step, x, live)
+def store_scalars(base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, x: Tile) -> None:
+    tl.store(base + row + tl.arange(0, live.shape[0]) * row_stride, x, live)
 
 
 @triton.jit
-def load_tokens(source: Descriptor, place: tl.tuple, column: Scalar) -> Tile:
-    """A tile from a ``by_token`` descriptor at ``to_ragged_indices``, with zeros past the end of the run."""
+def load_tokens(source: TmaDescriptor, place: tl.tuple, column: Scalar) -> Tile:
+    """A tile from a ``tma_tokens`` descriptor at ``to_ragged_indices``, with zeros past the run's end."""
     tile = source.load([place[0], place[1], place[2], column])
     return tile.reshape(tile.shape[2], tile.shape[3])
 
 
 @triton.jit
-def store_tokens(target: Descriptor, place: tl.tuple, column: Scalar, x: Tile) -> None:
+def store_tokens(target: TmaDescriptor, place: tl.tuple, column: Scalar, x: Tile) -> None:
     target.store(
         [place[0], place[1], place[2], column], x.to(target.dtype).reshape(1, 1, x.shape[0], x.shape[1])
     )
 
 
 @triton.jit
-def prefetch_rows(base: Pointer, row: Scalar, step: Scalar, live: Tile, WIDTH: tl.constexpr) -> None:
+def prefetch_rows(base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WIDTH: tl.constexpr) -> None:
     """Start these rows on their way to the L2 cache.
 
     A long kernel loads each tile just before it needs it, and would otherwise wait out memory's latency for
@@ -86,7 +88,10 @@ def prefetch_rows(base: Pointer, row: Scalar, step: Scalar, live: Tile, WIDTH: t
     """
     if _COMPILED:
         LINE: tl.constexpr = min(WIDTH, 1024 // base.dtype.element_ty.primitive_bitwidth)
-        lines = cells(base + row * WIDTH, step * WIDTH, live.shape[0], 1) + tl.arange(0, WIDTH // LINE) * LINE
+        lines = (
+            cells(base + row * WIDTH, row_stride * WIDTH, live.shape[0], 1)
+            + tl.arange(0, WIDTH // LINE) * LINE
+        )
         instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
         tl.inline_asm_elementwise(
             instruction, "=r,l", [tl.where(live[:, None], lines, base)], tl.int32, False, 1
@@ -138,7 +143,7 @@ def diagonal(x: Tile) -> Tile:
 
 
 @triton.jit
-def narrow(x: Tile, DTYPE: tl.constexpr) -> Tile:
+def downcast(x: Tile, DTYPE: tl.constexpr) -> Tile:
     """``x.to(DTYPE)``, two numbers at a time.
 
     Left to itself the compiler converts a masked or long-lived tile one number at a time, at a quarter of
@@ -165,7 +170,7 @@ def product(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
     if b.dtype == tl.float16:
         a = a.to(tl.float32)
         size, shrink = power_of_two(tl.max(tl.abs(a), 1))
-        result = tl.dot(narrow(a * shrink[:, None], tl.float16), b) * size[:, None]
+        result = tl.dot(downcast(a * shrink[:, None], tl.float16), b) * size[:, None]
         if total is not None:
             result += total
     else:

@@ -1,0 +1,1 @@
+"""Softmax attention: plain, with a forget gate (FoX), and with reflections (PaTH)."""

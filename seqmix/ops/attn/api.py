@@ -1,0 +1,93 @@
+"""PaTH attention: softmax attention with data-dependent reflections in place of position encoding.
+
+logit[i, j] = scale * k_j' H_{j+1} ... H_i q_i + (g_{j+1} + ... + g_i),    H_t = I - beta_t w_t w_t'
+"""
+
+from torch import Tensor
+
+from seqmix.ops.attn import chunked, op, reference, sdpa
+from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions, checked
+from seqmix.ops.backends import resolve_backend_for
+from seqmix.ops.checks import Shapes
+
+_BACKENDS = {"reference": reference.attention, "torch": chunked.attention, "triton": op.attention}
+
+
+def path_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    beta: Tensor,
+    *,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    cu_seqlens: Tensor | None = None,
+    prune: bool | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Causal PaTH attention, or PaTH-FoX when ``g`` is given.
+
+    With ``H_t = I - beta_t w_t w_t'``, query ``i`` takes a softmax over the keys ``j <= i`` of::
+
+        scale * k_j' H_{j+1} ... H_i q_i  +  (g_{j+1} + ... + g_i)
+
+    ``q``, ``k`` and ``v`` share a dtype. ``w``, ``beta`` and ``g`` may have any floating dtype, and are best
+    kept in float32. Every floating input gets a gradient.
+
+    Args:
+        q: Queries, ``[B, T, HQ, K]``. ``H`` must divide ``HQ``; key heads repeat as in ``repeat_interleave``.
+        k: Keys, ``[B, T, H, K]``.
+        v: Values, ``[B, T, H, V]``.
+        w: Directions of the reflections, ``[B, T, H, K]``, usually of unit length.
+        beta: Strengths of the reflections, ``[B, T, H]``, with ``0 <= beta |w|^2 <= 2`` (not checked).
+        g: Log decays, ``[B, T, HQ]``, at most 0 (not checked). ``-inf`` forgets all earlier tokens.
+        scale: Factor on the dot products, but not on the gate. ``K ** -0.5`` by default.
+        window: A token sees itself and the ``window - 1`` before it. Unlimited by default.
+        cu_seqlens: Boundaries of documents packed into one row (``B = 1``), int32 or int64,
+            ``[sequences + 1]``, sorted and starting at 0. Documents may be empty. Tokens after the last
+            boundary are padding: whatever they hold, their output and gradients are 0.
+        prune: Let the kernels skip keys that the gate has provably emptied, which together hold under
+            ``e^-10`` of a query's weight. On by default for 16-bit input only.
+        backend: ``"triton"`` (head sizes up to 128, no float64), ``"torch"``, ``"reference"``, or ``"auto"``
+            for the fastest that applies.
+
+    Returns:
+        The output, ``[B, T, HQ, V]``, in the dtype of ``v``.
+    """
+    inputs = AttentionInputs(q, k, v, w, beta, g, cu_seqlens)
+    inputs, options = checked("path_attention", Shapes(), inputs, scale=scale, window=window, prune=prune)
+    return dispatch("path_attention", inputs, options, backend)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    cu_seqlens: Tensor | None = None,
+    prune: bool | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Causal softmax attention, or FoX when ``g`` is given: `path_attention` without the reflections.
+
+    The arguments and the result are those of `path_attention`, but the kernels cover head sizes up to 256.
+
+    With no gate, window or packing, ``backend="auto"`` calls torch's ``scaled_dot_product_attention`` if that
+    has a fused kernel for the input. Its backward may not repeat bit for bit, so it is left out under
+    ``torch.use_deterministic_algorithms(True)``.
+    """
+    inputs = AttentionInputs(q, k, v, g=g, cu_seqlens=cu_seqlens)
+    inputs, options = checked("attention", Shapes(), inputs, scale=scale, window=window, prune=prune)
+    return dispatch("attention", inputs, options, backend)
+
+
+def dispatch(name: str, inputs: AttentionInputs, options: AttentionOptions, backend: str) -> Tensor:
+    """Run the op ``name`` on checked arguments."""
+    if backend == "auto" and inputs.w is None and sdpa.applies(inputs, options):
+        return sdpa.attention(inputs, options)
+    return _BACKENDS[resolve_backend_for(backend, name, inputs.k, inputs.v)](inputs, options)

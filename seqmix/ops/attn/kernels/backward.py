@@ -1,0 +1,252 @@
+"""The backward of forward.py: flash attention's for each node, from the top of the tree down.
+
+    ds = p * (do v' - delta),    delta = do . out
+    dQ_R = ds K_L + dQ_up P_L        dK_L = ds' Q_R + dK_up P_R'
+
+Queries and keys have a kernel each, so that no sum needs an atomic and results repeat bit for bit.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from seqmix.ops.attn.kernels import scaling
+from seqmix.ops.attn.kernels.forward import hide_keys, load_chunk, visible_keys
+from seqmix.ops.attn.kernels.layout import product_index, token_row, tree_row
+from seqmix.ops.kernels.launch import kernel
+from seqmix.ops.kernels.tiles import (
+    Pointer,
+    Scalar,
+    TmaDescriptor,
+    block,
+    cells,
+    downcast,
+    in_registers,
+    load_rows,
+    product,
+    program,
+    store_rows,
+    strict_lower,
+)
+
+
+class RowStats(NamedTuple):
+    """The softmax's numbers for each query."""
+
+    lse: Tensor  # [B * HQ, padded] the logarithm of its denominator
+    delta: Tensor  # [B * HQ, padded] d_out . out
+    d_gates: Tensor | None  # [B * HQ, levels + 1, padded] zeroed, and filled for gate_gradient
+
+
+@kernel
+def path_bwd_dq(
+    tree: tl.tuple,
+    diagonal: tl.tuple,
+    terms: tl.tuple,
+    stats: tl.tuple,
+    k_desc: TmaDescriptor,
+    v_desc: TmaDescriptor,
+    gate_desc: TmaDescriptor,
+    v: Pointer,
+    d_out: Pointer,
+    d_queries: Pointer,
+    d_diagonal: Pointer,
+    scale: Scalar,
+    length: Scalar,
+    padded: Scalar,
+    levels: Scalar,
+    heads: Scalar,
+    group: Scalar,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """One chunk of one query head. ``d_diagonal`` gets the gradient of the logits within the chunk."""
+    chunks = padded // CHUNK
+    place, head = program(chunks)
+    chunk, key_head = chunks - 1 - place, head // group
+    token = chunk * CHUNK + tl.arange(0, CHUNK)
+    row = token_row(head, chunk * CHUNK, length, heads * group)
+    do = load_rows(d_out, row, heads * group, token < length, V)
+    own_values = load_rows(v, token_row(key_head, chunk * CHUNK, length, heads), heads, token < length, V)
+    own_weights = tl.load(block(diagonal.weights, head * chunks + chunk, CHUNK, CHUNK))
+    factor = scaling.logit_factor(terms.max_norm, key_head, scale)
+    boost = scaling.gradient_boost(terms.max_norm, key_head)
+    first, seen_from, open_from = visible_keys(terms.first_key, head, chunk, padded, CHUNK)
+    lse_i = tl.load(stats.lse + head * padded + token)
+    delta_i = tl.load(stats.delta + head * padded + token) * boost
+    share = tl.exp2(tl.load(diagonal.row_max + head * padded + token) - lse_i)
+    # At 128 channels, two programs fit a multiprocessor only if their own tiles stay out of shared memory.
+    if K + V > 128:
+        do = in_registers(do)
+
+    d_own = tl.dot(do, tl.trans(own_values), None, PRECISION) * boost - delta_i[:, None]
+    d_own *= share[:, None] * own_weights
+    tl.store(block(d_diagonal, head * chunks + chunk, CHUNK, CHUNK), d_own)
+    if stats.d_gates is not None:
+        straddling = strict_lower(d_own)
+        d_gates = tl.sum(straddling, 1) - tl.sum(straddling, 0)
+
+    dq = tl.zeros([CHUNK, K], tl.float32)
+    for depth in range(levels):
+        level = levels - 1 - depth
+        half = chunk >> level
+        left, midpoint = (half - 1) << level, half << level
+        if half % 2 == 1:
+            query_row = tree_row(tree, head, chunk, level, padded, levels, CHUNK)
+            # Above the nearest level whose keys are all hidden, nothing has a gradient.
+            if seen_from < midpoint:
+                queries = tl.load(cells(tree.queries + query_row * K, K, CHUNK, K))
+                if tree.products is not None and seen_from < left:
+                    sibling = tl.load(
+                        block(tree.products, product_index(key_head, half - 1, level, chunks), K, K)
+                    )
+                    dq = product(dq, sibling, None, PRECISION)
+                if K + V > 128:
+                    queries = in_registers(queries)
+                key_row = tree_row(tree, key_head, left, level, padded, levels, CHUNK).to(tl.int32)
+                gate_row, shift = (head * levels + level).to(tl.int32), -lse_i
+                if terms.gates is not None:
+                    shift += tl.load(terms.gates + (head * levels + level) * padded + token)
+                begin = tl.maximum(left, seen_from)
+                edge = tl.minimum(tl.maximum(left, open_from), midpoint)
+                for masked in tl.static_range(0 if terms.first_key is None else 1, -1, -1):
+                    for other in range(begin if masked else edge, edge if masked else midpoint):
+                        keys = k_desc.load([key_row + (other - left) * CHUNK, 0])
+                        values = load_chunk(v_desc, key_head, other, heads)
+                        logits = tl.dot(queries, tl.trans(keys), None, PRECISION)
+                        dp = tl.dot(do, tl.trans(values), None, PRECISION)
+                        logits = logits * factor + shift[:, None]
+                        if terms.gates is not None:
+                            logits += gate_desc.load([gate_row, other * CHUNK])
+                        if masked:
+                            logits = hide_keys(logits, first, other)
+                        ds = tl.exp2(logits) * (dp * boost - delta_i[:, None])
+                        if stats.d_gates is not None:
+                            d_gates += tl.sum(ds, 1)
+                        dq = tl.dot(ds.to(keys.dtype), keys, dq, PRECISION)
+            # A leaf gets its gradient even if that is 0.
+            if tree.products is not None and (seen_from < midpoint or midpoint == chunk):
+                tl.store(cells(d_queries + query_row * K, K, CHUNK, K), dq)
+    if tree.products is None:
+        tl.store(block(d_queries, head * chunks + chunk, CHUNK, K), dq)
+    if stats.d_gates is not None:
+        tl.store(stats.d_gates + (head * (levels + 1) + levels) * padded + token, d_gates / boost)
+
+
+@kernel
+def path_bwd_dkv(
+    tree: tl.tuple,
+    diagonal: tl.tuple,
+    terms: tl.tuple,
+    stats: tl.tuple,
+    q_desc: TmaDescriptor,
+    do_desc: TmaDescriptor,
+    shift_desc: TmaDescriptor,
+    delta_desc: TmaDescriptor,
+    query_end: Pointer,
+    v: Pointer,
+    d_out: Pointer,
+    d_keys: Pointer,
+    dv: Pointer,
+    scale: Scalar,
+    length: Scalar,
+    padded: Scalar,
+    levels: Scalar,
+    heads: Scalar,
+    group: Scalar,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """One chunk of one key head, against every query head of its group. Logits are held keys by queries.
+
+    ``shift_desc`` gives each query's lse, less its gate at each level if there are gates. With
+    ``first_key``, ``query_end [B * HQ, padded]`` gives the query after the last that sees each key.
+    """
+    chunks = padded // CHUNK
+    chunk, head = program(chunks)
+    token = chunk * CHUNK + tl.arange(0, CHUNK)
+    row = token_row(head, chunk * CHUNK, length, heads)
+    values = load_rows(v, row, heads, token < length, V)
+    factor = scaling.logit_factor(terms.max_norm, head, scale)
+    boost = scaling.gradient_boost(terms.max_norm, head)
+
+    d_values = tl.zeros([CHUNK, V], tl.float32)
+    seen_until = chunks if terms.first_key is None else 0
+    for member in range(group):
+        query_head = head * group + member
+        own_do = load_rows(d_out, row * group + member, heads * group, token < length, V)
+        own_weights = tl.load(block(diagonal.weights, query_head * chunks + chunk, CHUNK, CHUNK))
+        lse_i = tl.load(stats.lse + query_head * padded + token)
+        share = tl.exp2(tl.load(diagonal.row_max + query_head * padded + token) - lse_i)
+        own_weights = downcast(own_weights * share[:, None], own_do.dtype)
+        d_values = tl.dot(tl.trans(own_weights), own_do, d_values, PRECISION)
+        if terms.first_key is not None:
+            last_end = tl.load(query_end + query_head * padded + chunk * CHUNK + CHUNK - 1)
+            seen_until = tl.maximum(seen_until, tl.cdiv(last_end, CHUNK))
+
+    dk = tl.zeros([CHUNK, K], tl.float32)
+    for depth in range(levels):
+        level = levels - 1 - depth
+        half = chunk >> level
+        midpoint, right_end = (half + 1) << level, (half + 2) << level
+        if (half % 2 == 0) & (midpoint < chunks):
+            key_row = tree_row(tree, head, chunk, level, padded, levels, CHUNK)
+            if midpoint < seen_until:
+                keys = tl.load(cells(tree.keys + key_row * K, K, CHUNK, K))
+                if tree.products is not None and right_end < seen_until:
+                    sibling = tl.load(
+                        block(tree.products, product_index(head, half + 1, level, chunks), K, K)
+                    )
+                    dk = product(dk, tl.trans(sibling), None, PRECISION)
+                for member in range(group):
+                    query_head = head * group + member
+                    end = tl.minimum(right_end, seen_until)
+                    edge = end
+                    if terms.first_key is not None:
+                        own_ends = query_end + query_head * padded + chunk * CHUNK
+                        end = tl.minimum(end, tl.cdiv(tl.load(own_ends + CHUNK - 1), CHUNK))
+                        edge = tl.maximum(tl.minimum(end, tl.load(own_ends) // CHUNK), midpoint)
+                    query_row = tree_row(tree, query_head, midpoint, level, padded, levels, CHUNK).to(
+                        tl.int32
+                    )
+                    shift_row = query_head.to(tl.int32)
+                    if terms.gates is not None:
+                        shift_row = shift_row * levels + level
+                        key_gates = tl.load(terms.gates + (query_head * levels + level) * padded + token)
+                    d_gates = tl.zeros([CHUNK], tl.float32)
+                    for masked in tl.static_range(1 if terms.first_key is None else 2):
+                        for other in range(edge if masked else midpoint, end if masked else edge):
+                            queries = q_desc.load([query_row + (other - midpoint) * CHUNK, 0])
+                            do = load_chunk(do_desc, query_head, other, heads * group)
+                            logits = tl.dot(keys, tl.trans(queries), None, PRECISION) * factor
+                            logits -= shift_desc.load([shift_row, other * CHUNK])
+                            if terms.gates is not None:
+                                logits += key_gates[:, None]
+                            if masked:
+                                stop = tl.load(own_ends + tl.arange(0, CHUNK)) - other * CHUNK
+                                logits = tl.where(
+                                    tl.arange(0, CHUNK)[None, :] < stop[:, None], logits, float("-inf")
+                                )
+                            p = tl.exp2(logits)
+                            d_values = tl.dot(p.to(do.dtype), do, d_values, PRECISION)
+                            dp = tl.dot(values, tl.trans(do), None, PRECISION)
+                            delta_i = delta_desc.load([query_head.to(tl.int32), other * CHUNK])
+                            ds = p * (dp * boost - delta_i * boost)
+                            if stats.d_gates is not None:
+                                d_gates -= tl.sum(ds, 1)
+                            dk = tl.dot(ds.to(queries.dtype), queries, dk, PRECISION)
+                    if stats.d_gates is not None:
+                        tl.store(
+                            stats.d_gates + (query_head * (levels + 1) + level) * padded + token,
+                            d_gates / boost,
+                        )
+            if tree.products is not None and (midpoint < seen_until or midpoint == chunk + 1):
+                tl.store(cells(d_keys + key_row * K, K, CHUNK, K), dk)
+    if tree.products is None:
+        tl.store(block(d_keys, head * chunks + chunk, CHUNK, K), dk)
+    store_rows(dv, row, heads, token < length, V, d_values)

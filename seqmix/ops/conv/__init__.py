@@ -1,0 +1,1 @@
+"""The layers' short causal convolution."""

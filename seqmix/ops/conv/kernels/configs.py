@@ -1,0 +1,11 @@
+"""Launch configs of the convolution."""
+
+from seqmix.ops.kernels.configs import LaunchConfig, PersistentConfig
+
+# These tiles count channels: 8 a thread for 16-byte accesses, or 4 beside the unit length's float32.
+# A convolution's loop tile is the tokens that it unrolls, and each of its stages fetches one tile ahead.
+CONVOLUTION = PersistentConfig(LaunchConfig(1, 3, 256, 4), resident=12)
+CONVOLUTION_BACKWARD = PersistentConfig(LaunchConfig(1, 3, 256, 4), resident=8)
+UNIT_CONVOLUTION = PersistentConfig(LaunchConfig(1, 3, 128, 4), resident=16)
+UNIT_CONVOLUTION_BACKWARD = PersistentConfig(LaunchConfig(1, 3, 128, 4), resident=12)
+DECODE = LaunchConfig(1)

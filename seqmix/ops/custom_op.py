@@ -1,0 +1,126 @@
+"""Custom ops that plain eager calls reach without the dispatcher.
+
+Compilers, fake tensors, tensor subclasses and modes need to see an op as one registered unit. Nothing else
+does, and the dispatcher's layers of Python take about as long as an op's own host code.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from seqmix.ops.backends import on_device
+
+Result = TypeVar("Result")
+
+
+def is_plain_call(*arguments: Any) -> bool:
+    """Whether the tensors are ordinary ones, and nothing is tracing or intercepting what is done to them."""
+    if torch.compiler.is_compiling() or torch.overrides.has_torch_function(arguments):
+        return False
+    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    # This also holds for meta and batched tensors, and for every tensor while a dispatch mode is active.
+    special = torch._C._dispatch_isTensorSubclassLike
+    return not any(special(x) for x in arguments if isinstance(x, Tensor))
+
+
+def _has_tangent(x: Any) -> bool:
+    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None
+
+
+class Op(Generic[Result]):
+    """``torch.library.custom_op`` for a ``function(inputs, options, ...)`` that changes no argument.
+
+    ``inputs`` is a named tuple of tensors and ``options`` one of plain values. The registered op takes the
+    fields of both, so a new field reaches the kernels with no change here or in any ``op.py``.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Result]) -> None:
+        signature = inspect.signature(function)
+        inputs, options, *others = signature.parameters.values()
+        self._name, self._function = name, function
+        self._inputs, self._options = inputs.annotation, options.annotation
+        fields = [
+            inspect.Parameter(field, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
+            for group in (self._inputs, self._options)
+            for field, annotation in group.__annotations__.items()
+        ]
+        flat: Any = lambda *arguments: self._run(*self._grouped(arguments))  # noqa: E731
+        flat.__signature__ = signature.replace(parameters=[*fields, *others])
+        self._registered = torch.library.custom_op(name, flat, mutates_args=())
+        self._recorded: Callable[..., Result] | None = None
+
+    def register_fake(self, function: Callable[..., Result]) -> None:
+        self._registered.register_fake(lambda *arguments: function(*self._grouped(arguments)))
+
+    def register_autograd(self, backward: Callable[..., Any], *, setup_context: Callable[..., None]) -> None:
+        """``setup_context(ctx, inputs, output)`` saves tensors, and ``ctx.options`` is set for it.
+
+        ``backward(ctx, *d_outputs)`` gives a dict of the inputs' gradients, by name.
+        """
+        names, options = self._inputs._fields, self._options._fields
+
+        def save(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
+            tensors, ctx.options = self._grouped(inputs)
+            setup_context(ctx, tensors, output)
+
+        def differentiate(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+            return tuple(map(backward(ctx, *d_outputs).get, names + options))
+
+        def forward(ctx: Any, *arguments: Any) -> Result:
+            output = self._run(*self._grouped(arguments))
+            save(ctx, arguments, output)
+            return output
+
+        self._registered.register_autograd(differentiate, setup_context=save)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+        function: Any = type(self._name.replace("::", "_"), (torch.autograd.Function,), methods)
+        self._recorded = function.apply
+
+    def register_backward_op(self, backward: "Op[list[Tensor]]") -> None:
+        """For an op that saves only its inputs. ``backward(inputs, options, d_out)`` differentiates it."""
+
+        def differentiate(ctx: Any, d_out: Tensor) -> dict[str, Tensor]:
+            inputs = self._inputs(*ctx.saved_tensors)
+            return dict(zip(present(inputs), backward(inputs, ctx.options, d_out), strict=True))
+
+        backward.register_fake(lambda inputs, *_: [x.new_empty(x.shape) for x in present(inputs).values()])
+        self.register_autograd(
+            differentiate, setup_context=lambda ctx, inputs, _: ctx.save_for_backward(*inputs)
+        )
+
+    def __call__(self, inputs: tuple[Any, ...], options: tuple[Any, ...], *others: Any) -> Result:
+        arguments = *inputs, *options, *others
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):  # It would be dropped.
+            raise NotImplementedError(f"{self._name} has no forward-mode derivative; use backend='reference'")
+        if not is_plain_call(*arguments):
+            return self._registered(*arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return (self._recorded or self._registered)(*arguments)
+        return self._run(inputs, options, *others)
+
+    def _run(self, inputs: tuple[Any, ...], options: tuple[Any, ...], *others: Any) -> Result:
+        with on_device(inputs[0].device):
+            return self._function(inputs, options, *others)
+
+    def _grouped(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        tensors = len(self._inputs._fields)
+        fields = tensors + len(self._options._fields)
+        return (
+            self._inputs(*arguments[:tensors]),
+            self._options(*arguments[tensors:fields]),
+            *arguments[fields:],
+        )
+
+
+def custom_op(name: str) -> Callable[[Callable[..., Result]], Op[Result]]:
+    return lambda function: Op(name, function)
+
+
+def present(tensors: Any) -> dict[str, Tensor]:
+    """The floating tensors of a named tuple, by name. A backward op gives their gradients in this order."""
+    return {name: x for name, x in tensors._asdict().items() if x is not None and x.is_floating_point()}

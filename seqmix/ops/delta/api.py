@@ -1,0 +1,71 @@
+"""The delta rule: a matrix-valued state that overwrites what it holds under each key.
+
+S_t = exp(g_t) (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t',    o_t = scale * S_t' q_t
+"""
+
+from torch import Tensor
+
+from seqmix.ops.backends import resolve_backend_for
+from seqmix.ops.checks import Shapes, check_flag
+from seqmix.ops.delta import chunked, op, reference
+from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions, checked
+
+_BACKENDS = {"reference": reference.delta_rule, "torch": chunked.delta_rule, "triton": op.delta_rule}
+
+
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    beta: Tensor,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    normalize_qk: bool = False,
+    cu_seqlens: Tensor | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor | None]:
+    """The delta rule of DeltaNet, or of Gated DeltaNet when ``g`` is given.
+
+    Each value head keeps a ``[K, V]`` state::
+
+        S_t = exp(g_t) (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t'
+        o_t = scale * S_t' q_t
+
+    ``q``, ``k`` and ``v`` share a dtype. ``beta`` and ``g`` may have any floating dtype, and are best kept in
+    float32. Every floating input gets a gradient.
+
+    Args:
+        q: Queries, ``[B, T, H, K]``.
+        k: Keys, ``[B, T, H, K]``, usually of unit length.
+        v: Values, ``[B, T, HV, V]``. ``H`` must divide ``HV``; key heads repeat as in ``repeat_interleave``.
+        beta: Write strengths, ``[B, T, HV]``, with ``0 <= beta |k|^2 <= 2`` (not checked).
+        g: Log decays, ``[B, T, HV]``, at most 0 (not checked). ``-inf`` clears the state.
+        scale: Factor on the output. ``K ** -0.5`` by default.
+        initial_state: ``[sequences, HV, K, V]``, zeros by default. There is one sequence for each row, or
+            for each document of a packed row. States are float32, or float64 for float64 input; one of
+            another floating dtype is converted.
+        output_final_state: Whether to return the state after each sequence's last token.
+        normalize_qk: First replace each query and key ``x`` by ``x * rsqrt(sum x^2 + 1e-6)``.
+        cu_seqlens: Boundaries of documents packed into one row (``B = 1``), int32 or int64,
+            ``[sequences + 1]``, sorted and starting at 0. An empty document passes its state through. Tokens
+            after the last boundary are padding: whatever they hold, their output and gradients are 0.
+        backend: ``"triton"`` (head sizes up to 256, no float64), ``"torch"``, ``"reference"``, or ``"auto"``
+            for the fastest that applies.
+
+    Returns:
+        The output, ``[B, T, HV, V]`` in the dtype of ``v``, and the final state, which is None unless
+        ``output_final_state`` is set.
+    """
+    inputs = DeltaInputs(q, k, v, beta, g, initial_state, cu_seqlens)
+    inputs, options = checked(Shapes(), inputs, scale=scale, normalize_qk=normalize_qk)
+    check_flag("output_final_state", output_final_state)
+    out, state = dispatch(inputs, options, backend)
+    return out, state if output_final_state else None
+
+
+def dispatch(inputs: DeltaInputs, options: DeltaOptions, backend: str) -> tuple[Tensor, Tensor]:
+    """The output and the final state, from checked arguments."""
+    return _BACKENDS[resolve_backend_for(backend, "delta_rule", inputs.k, inputs.v)](inputs, options)

@@ -1,0 +1,141 @@
+"""Everything about a chunk of the delta rule that does not depend on the state.
+
+With ``G`` the chunk's running sum of ``g`` and ``D[i, j] = exp(G_i - G_j)`` on and below the diagonal:
+
+    A_kk = X * D        A_qk = scale * (Q K') * D
+
+where ``X`` is the ungated UT transform. Normalising q and k only scales rows, so it goes into the factors
+here and the vectors themselves are never rounded again.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from seqmix.ops.delta.kernels.layout import chunk_span, clear_rows
+from seqmix.ops.kernels.gates import gate_cumsum
+from seqmix.ops.kernels.launch import kernel
+from seqmix.ops.kernels.tiles import (
+    Pointer,
+    Scalar,
+    Tile,
+    block,
+    downcast,
+    lag,
+    load_rows,
+    load_scalars,
+    program,
+)
+from seqmix.ops.kernels.ut_transform import ut_transform
+
+# The rows of ``factors``. With r the reciprocal length of a normalised vector, and otherwise 1:
+BETA = tl.constexpr(0)
+RECALL = tl.constexpr(1)  # exp(G) r_k
+READ = tl.constexpr(2)  # scale exp(G) r_q
+WRITE = tl.constexpr(3)  # exp(G_last - G) r_k
+QUERY = tl.constexpr(4)  # scale r_q
+KEY = tl.constexpr(5)  # r_k
+DECAY = tl.constexpr(6)  # exp(G_last), repeated
+HIGH = tl.constexpr(7)  # G in base 2, rounded to float32
+LOW = tl.constexpr(8)  # what that rounding lost
+FACTORS = tl.constexpr(9)
+
+
+class Chunks(NamedTuple):
+    """What ``delta_fwd_chunk`` prepares, for each slot and value head."""
+
+    A_kk: Tensor  # [slots, HV, chunk, chunk]
+    A_qk: Tensor  # [slots, HV, chunk, chunk]
+    factors: Tensor  # [slots, HV, FACTORS, chunk]
+
+
+@triton.jit
+def factor(factors: Pointer, index: Scalar, ROW: tl.constexpr, CHUNK: tl.constexpr) -> Tile:
+    """The addresses of one row of a chunk's factors."""
+    return factors + (index * FACTORS + ROW) * CHUNK + tl.arange(0, CHUNK)
+
+
+@triton.jit
+def total_decay(factors: Pointer, index: Scalar, CHUNK: tl.constexpr) -> Scalar:
+    return tl.load(factors + (index.to(tl.int64) * FACTORS + DECAY) * CHUNK)
+
+
+@triton.jit
+def reciprocal_length(x: Tile) -> Tile:
+    x = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(x * x, 1) + 1e-6)
+
+
+@triton.jit
+def chunk_decay(factors: Pointer, index: Scalar, GATED: tl.constexpr, CHUNK: tl.constexpr) -> Tile:
+    """``D``."""
+    between = 0.0
+    if GATED:
+        high, low = tl.load(factor(factors, index, HIGH, CHUNK)), tl.load(factor(factors, index, LOW, CHUNK))
+        between = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
+    return tl.where(lag(CHUNK) >= 0, tl.exp2(between), 0.0)
+
+
+@kernel
+def delta_fwd_chunk(
+    q: Pointer,
+    k: Pointer,
+    beta: Pointer,
+    g: Pointer,
+    chunk_indices: Pointer,
+    chunks: tl.tuple,
+    out: Pointer,
+    scale: Scalar,
+    length: Scalar,
+    heads: Scalar,
+    shared: Scalar,
+    NORMALIZE: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """One slot of one value head. Of ``out`` it writes only the padding, which no scan reaches."""
+    head, slot = program(heads)
+    index = slot * heads + head
+    start, tokens = chunk_span(chunk_indices, slot, length, CHUNK)
+    row, live = start * heads + head, tl.arange(0, CHUNK) < tokens
+    if chunk_indices is not None and tokens < 0:
+        clear_rows(out, row, heads, tl.arange(0, CHUNK) < -tokens, V)
+    keys = load_rows(k, row // shared, heads // shared, live, K)
+    queries = load_rows(q, row // shared, heads // shared, live, K)
+    strength = load_scalars(beta, row, heads, live)
+
+    key_scale = tl.full([CHUNK], 1.0, tl.float32)
+    query_scale = key_scale
+    if NORMALIZE:
+        query_scale, key_scale = reciprocal_length(queries), reciprocal_length(keys)
+    query_scale *= scale
+    total = tl.zeros([CHUNK], tl.float32) if g is None else gate_cumsum(load_scalars(g, row, heads, live))
+    high, last = total.to(tl.float32), tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, total, 0.0))
+    factors = chunks.factors
+    tl.store(factor(factors, index, BETA, CHUNK), strength)
+    tl.store(factor(factors, index, RECALL, CHUNK), tl.exp2(high) * key_scale)
+    tl.store(factor(factors, index, READ, CHUNK), tl.exp2(high) * query_scale)
+    tl.store(factor(factors, index, WRITE, CHUNK), tl.exp2((last - total).to(tl.float32)) * key_scale)
+    tl.store(factor(factors, index, QUERY, CHUNK), query_scale)
+    tl.store(factor(factors, index, KEY, CHUNK), key_scale)
+    tl.store(factor(factors, index, DECAY, CHUNK), tl.exp2(last.to(tl.float32)))
+    tl.store(factor(factors, index, HIGH, CHUNK), high)
+    tl.store(factor(factors, index, LOW, CHUNK), total - high)
+    # Read back, the factors arrive in the products' register layout, and no tile has to be rearranged.
+    tl.debug_barrier()
+
+    gram = tl.dot(keys, tl.trans(keys), None, PRECISION)
+    A_qk = tl.dot(queries, tl.trans(keys), None, PRECISION)
+    if NORMALIZE:
+        key_scale = tl.load(factor(factors, index, KEY, CHUNK))
+        gram *= key_scale[:, None] * key_scale[None, :]
+        A_qk *= key_scale[None, :]
+    decay = chunk_decay(factors, index, g is not None, CHUNK)
+    A_qk *= decay * tl.load(factor(factors, index, QUERY, CHUNK))[:, None]
+    tl.store(block(chunks.A_qk, index, CHUNK, CHUNK), downcast(A_qk, chunks.A_qk.dtype.element_ty))
+    inverse = ut_transform(gram, strength, chunks.A_kk.dtype.element_ty, PRECISION)
+    tl.store(block(chunks.A_kk, index, CHUNK, CHUNK), downcast(inverse * decay, inverse.dtype))

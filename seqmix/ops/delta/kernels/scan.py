@@ -1,0 +1,202 @@
+"""The scan over a sequence's chunks, forward and backward, in the factors of chunk_forward.py.
+
+    U  = A_kk (beta * (V - recall * (K S)))      dU = A_qk' dO + write * (K dS)
+    O  = read * (Q S) + A_qk U                   F  = A_kk' dU
+    S <- decay S + K' (write * U)                dS <- decay dS + Q' (read * dO) - K' (beta recall * F)
+
+Value channels are independent, so a program owns ``TILE`` of them. It holds everything transposed, which
+makes its own tiles the left operand of every product and keeps them in registers.
+
+Tensors that run along time come as ragged descriptors, which stop at the end of each sequence.
+A sequence may be cut into ``parts`` that run side by side; see split.py.
+"""
+
+import triton
+import triton.language as tl
+from triton.tools.ragged_tma import to_ragged_indices
+
+from seqmix.ops.delta.kernels.chunk_forward import BETA, FACTORS, READ, RECALL, WRITE, total_decay
+from seqmix.ops.delta.kernels.layout import sequence_span
+from seqmix.ops.kernels.launch import kernel
+from seqmix.ops.kernels.tiles import (
+    Pointer,
+    Scalar,
+    Tile,
+    TmaDescriptor,
+    load_tokens,
+    power_of_two,
+    product,
+    program,
+    store_tokens,
+)
+
+
+@triton.jit
+def _store(target: TmaDescriptor, place: tl.tuple, column: Scalar, transposed: Tile) -> None:
+    store_tokens(target, place, column, tl.trans(transposed.to(target.dtype)))
+
+
+@triton.jit
+def _factor(factor_rows: TmaDescriptor, index: Scalar, ROW: tl.constexpr) -> Tile:
+    return factor_rows.load([index * FACTORS + ROW, 0])
+
+
+@triton.jit
+def state_cells(
+    states: Pointer, index: Scalar, channel: Scalar, K: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> Tile:
+    """The addresses of ``TILE`` channels of one of several ``[K, WIDTH]`` states, transposed."""
+    return (
+        states
+        + index * (K * WIDTH)
+        + ((channel + tl.arange(0, TILE))[:, None] + tl.arange(0, K)[None, :] * WIDTH)
+    )
+
+
+@triton.jit
+def _part(
+    cu_seqlens: Pointer, index: Scalar, length: Scalar, heads: Scalar, parts: Scalar, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """For state ``index`` of ``[sequences, parts, heads]``: the first slot, token count and first token."""
+    first_slot, start, end = sequence_span(cu_seqlens, index // heads // parts, length, CHUNK)
+    share = tl.cdiv(tl.cdiv(end - start, CHUNK), parts)
+    before = index // heads % parts * share
+    start += before * CHUNK
+    tokens = tl.maximum(tl.minimum(end - start, share * CHUNK), 0)
+    return (first_slot + before).to(tl.int32), tokens.to(tl.int32), start.to(tl.int32)
+
+
+@kernel
+def delta_fwd_scan(
+    q: TmaDescriptor,
+    k: TmaDescriptor,
+    v: TmaDescriptor,
+    A_kk: TmaDescriptor,
+    A_qk: TmaDescriptor,
+    factor_rows: TmaDescriptor,
+    factors: Pointer,
+    cu_seqlens: Pointer,
+    initial: Pointer,
+    final: Pointer,
+    out: TmaDescriptor,
+    states: TmaDescriptor,
+    state_sizes: Pointer,
+    u_desc: TmaDescriptor,
+    parts: Scalar,
+    length: Scalar,
+    heads: Scalar,
+    shared: Scalar,
+    WIDTH: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Write whichever are given of: the ``final`` state, ``out``, each chunk's incoming state, and U.
+
+    The state has ``WIDTH`` channels. With no ``initial`` state the first ``V`` start as 0, and any others,
+    which get no values, as the identity.
+    """
+    tile, sequence_head = program(WIDTH // TILE)
+    channel, head = tile * TILE, (sequence_head % heads).to(tl.int32)
+    first_slot, tokens, start = _part(cu_seqlens, sequence_head, length, heads, parts, CHUNK)
+    if initial is None:
+        state = tl.where((channel - V + tl.arange(0, TILE))[:, None] == tl.arange(0, K)[None, :], 1.0, 0.0)
+    else:
+        state = tl.load(state_cells(initial, sequence_head, channel, K, WIDTH, TILE))
+
+    # Channels past V load from beyond the last head, where there are only zeros.
+    key_column, value_column = head // shared * K, tl.where(channel < V, head * V + channel, heads * V)
+    for chunk in tl.range(0, tl.cdiv(tokens, CHUNK), num_stages=STAGES):
+        index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
+        keys = load_tokens(k, place, key_column)
+        values = tl.trans(load_tokens(v, place, value_column))
+
+        residual = values - _factor(factor_rows, index, RECALL) * product(
+            state, tl.trans(keys), None, PRECISION
+        )
+        u = product(
+            _factor(factor_rows, index, BETA) * residual,
+            tl.trans(A_kk.load([index * CHUNK, 0])),
+            None,
+            PRECISION,
+        )
+        if out is not None:
+            queries = load_tokens(q, place, key_column)
+            result = _factor(factor_rows, index, READ) * product(state, tl.trans(queries), None, PRECISION)
+            result = product(u, tl.trans(A_qk.load([index * CHUNK, 0])), result, PRECISION)
+            _store(out, place, value_column, result)
+        if states is not None:
+            kept = state
+            if state_sizes is not None:
+                size, shrink = power_of_two(tl.max(tl.abs(state), 1))
+                tl.store(state_sizes + index.to(tl.int64) * V + channel + tl.arange(0, TILE), size)
+                kept = state * shrink[:, None]
+            states.store([index * V + channel, 0], kept.to(states.dtype))
+            _store(u_desc, place, value_column, u)
+        state *= total_decay(factors, index, CHUNK)
+        state = product(_factor(factor_rows, index, WRITE) * u, keys, state, PRECISION)
+
+    if final is not None:
+        tl.store(state_cells(final, sequence_head, channel, K, WIDTH, TILE), state)
+
+
+@kernel
+def delta_bwd_scan(
+    q: TmaDescriptor,
+    k: TmaDescriptor,
+    d_out: TmaDescriptor,
+    A_kk: TmaDescriptor,
+    A_qk: TmaDescriptor,
+    factor_rows: TmaDescriptor,
+    factors: Pointer,
+    cu_seqlens: Pointer,
+    d_final: Pointer,
+    d_initial: Pointer,
+    d_states: TmaDescriptor,
+    f_desc: TmaDescriptor,
+    parts: Scalar,
+    length: Scalar,
+    heads: Scalar,
+    shared: Scalar,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+    TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Write whichever are given of: ``d_initial``, the gradient of each chunk's outgoing state, and F."""
+    tile, sequence_head = program(V // TILE)
+    channel, head = tile * TILE, (sequence_head % heads).to(tl.int32)
+    first_slot, tokens, start = _part(cu_seqlens, sequence_head, length, heads, parts, CHUNK)
+    if d_final is None:
+        d_state = tl.zeros([TILE, K], tl.float32)
+    else:
+        d_state = tl.load(state_cells(d_final, sequence_head, channel, K, V, TILE))
+
+    key_column, value_column = head // shared * K, head * V + channel
+    count = tl.cdiv(tokens, CHUNK)
+    for done in tl.range(0, count, num_stages=STAGES):
+        chunk = count - 1 - done
+        index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
+        keys = load_tokens(k, place, key_column)
+        queries = load_tokens(q, place, key_column)
+        do = tl.trans(load_tokens(d_out, place, value_column))
+
+        if d_states is not None:
+            d_states.store([index * V + channel, 0], d_state.to(d_states.dtype))
+        du = _factor(factor_rows, index, WRITE) * product(d_state, tl.trans(keys), None, PRECISION)
+        du = product(do, A_qk.load([index * CHUNK, 0]), du, PRECISION)
+        f = product(du, A_kk.load([index * CHUNK, 0]), None, PRECISION)
+        if f_desc is not None:
+            _store(f_desc, place, value_column, f)
+        erase = -_factor(factor_rows, index, BETA) * _factor(factor_rows, index, RECALL)
+        d_state *= total_decay(factors, index, CHUNK)
+        d_state = product(_factor(factor_rows, index, READ) * do, queries, d_state, PRECISION)
+        d_state = product(erase * f, keys, d_state, PRECISION)
+
+    if d_initial is not None:
+        tl.store(state_cells(d_initial, sequence_head, channel, K, V, TILE), d_state)

@@ -1,0 +1,1 @@
+"""The layers' RMS norm, with an optional gate."""

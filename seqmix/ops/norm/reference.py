@@ -1,0 +1,12 @@
+"""The norm in plain PyTorch, which is also its torch backend."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqmix.ops.norm.arguments import NormInputs, NormOptions
+
+
+def rms_norm(inputs: NormInputs, options: NormOptions) -> Tensor:
+    x, weight, gate = inputs
+    y = F.rms_norm(x, weight.shape, weight.to(x.dtype), options.eps).to(x.dtype)
+    return y if gate is None else y * F.silu(gate).to(x.dtype)

@@ -1,0 +1,74 @@
+"""Running any op by name, forward and backward, on a dictionary of tensors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqmix import ops
+from seqmix.ops.conv.api import short_convolution
+from seqmix.ops.norm.api import rms_norm
+from seqmix.ops.rope.api import rotate
+
+OPS = ("path_attention", "delta_rule", "attention")
+# What the layers do before and after those. Their plain PyTorch form is also their reference.
+LAYER_OPS: dict[str, Callable[..., Tensor]] = {
+    "short_convolution": short_convolution,
+    "rms_norm": rms_norm,
+    "rotation": rotate,
+}
+
+Tensors = dict[str, Tensor]
+
+
+def call(op: str, inputs: Mapping[str, Tensor], **options: Any) -> Tensors:
+    """Run ``op`` forward: ``out``, and ``state`` for the delta rule."""
+    arguments: dict[str, Any] = {**inputs, **options}
+    if op in LAYER_OPS:
+        return {"out": LAYER_OPS[op](**arguments)}
+    if op != "delta_rule":
+        return {"out": getattr(ops, op)(**arguments)}
+    out, state = ops.delta_rule(**{"output_final_state": True, **arguments})
+    return {"out": out} if state is None else {"out": out, "state": state}
+
+
+def differentiate(
+    function: Callable[[Tensors], Tensors],
+    inputs: Mapping[str, Tensor],
+    upstream: Mapping[str, Tensor] | None = None,
+) -> tuple[Tensors, Tensors]:
+    """The results of ``function`` together with every input's gradient, and the upstream gradients used.
+
+    ``upstream`` holds the gradient of each result that enters the loss. By default all do, with seeded
+    normal gradients.
+    """
+    leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+    results = function(leaves)
+    if upstream is None:
+        generator = torch.Generator(results["out"].device).manual_seed(2**31)
+        upstream = {
+            name: torch.randn(y.shape, generator=generator, dtype=y.dtype, device=y.device)
+            for name, y in results.items()
+        }
+    gradients = torch.autograd.grad(
+        [results[name] for name in upstream],
+        list(leaves.values()),
+        [dy.to(results[name].dtype) for name, dy in upstream.items()],
+        materialize_grads=True,
+    )
+    results |= {f"d{name}": dx for name, dx in zip(leaves, gradients, strict=True)}
+    return {name: x.detach() for name, x in results.items()}, dict(upstream)
+
+
+def exact_results(
+    op: str,
+    inputs: Mapping[str, Tensor],
+    upstream: Mapping[str, Tensor],
+    judge: str = "reference",
+    **options: Any,
+) -> Tensors:
+    """The results and gradients in float64 on the backend ``judge``: by default, the recurrence."""
+    options = {**options, "backend": judge}
+    wide = {name: x.double() for name, x in inputs.items()}
+    return differentiate(lambda leaves: call(op, leaves, **options), wide, upstream)[0]
