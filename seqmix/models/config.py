@@ -18,6 +18,8 @@ FORMAT_VERSION = 2
 _REQUIRED = ("vocab_size", "hidden_size", "num_heads", "num_layers", "intermediate_size", "norm_eps")
 _OPTIONAL = ("tie_word_embeddings", "mlp", "norm")
 KEYS = ("model_type", "format_version", *_REQUIRED, *_OPTIONAL, "mixer_types")
+#: transformers' names for two of the keys.
+ALIASES = {"num_hidden_layers": "num_layers", "num_attention_heads": "num_heads"}
 
 
 def format_version(mlp: object, norm: object) -> int:
@@ -117,6 +119,7 @@ class HybridConfig:
         fields = {name: stored[name] for name in (*_REQUIRED, *_OPTIONAL) if name in stored}
         extra = {key: value for key, value in stored.items() if key not in KEYS}
         config = cls(layer_types=stored["mixer_types"], extra=extra, **fields)
+        _refuse_unread(config)
         num_heads = _shared_heads(config.num_heads, config.mixer_types)
         if num_heads != config.num_heads:
             warnings.warn(
@@ -126,6 +129,16 @@ class HybridConfig:
             )
         layers = [_following(spec, num_heads) for spec in config.mixer_types]
         return replace(config, num_heads=num_heads, layer_types=layers)
+
+
+def _refuse_unread(config: HybridConfig) -> None:
+    """Another tool's key is kept, but one that seems to describe the model would mislead."""
+    layer_options = {name for spec in config.mixer_types for name in spec} - {"type"}
+    for key, value in config.extra.items():
+        if key in layer_options or key in ("layer_types", "layer_options"):
+            raise ValueError(f"{key} at the top would be ignored; the layers are described by mixer_types")
+        if key in ALIASES and value != getattr(config, ALIASES[key]):
+            raise ValueError(f"{key} is {value!r}, but {ALIASES[key]} is {getattr(config, ALIASES[key])}")
 
 
 def _shared_heads(num_heads: int, layers: tuple[LayerSpec, ...]) -> int:

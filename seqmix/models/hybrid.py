@@ -10,10 +10,9 @@ from torch import Tensor
 
 from seqmix.layers.base import reset_children
 from seqmix.layers.cache import Cache
-from seqmix.models import generation, storage
+from seqmix.models import generation, rebuild, storage
 from seqmix.models.backbone import Backbone
 from seqmix.models.config import HybridConfig
-from seqmix.models.drift import changed_settings
 
 
 class HybridLM(Backbone):
@@ -86,14 +85,13 @@ class HybridLM(Backbone):
 
         If the save is interrupted, `load` finds either the earlier model or this one. Other files in the
         folder are kept, and files of those two names that are not a seqmix model are never overwritten.
+
+        Raises:
+            ValueError: `load` would build another model from the config. Nothing has been written.
         """
-        # `torch.compile` wraps a block, and puts the wrapper's attribute into the names of its tensors.
-        tensors = {name.replace("._orig_mod.", "."): x for name, x in self.state_dict().items()}
-        described = HybridLM._built_on("meta", self.config)
-        problem = "the model differs from its config, so it could not be loaded"
-        storage.check_weights(problem, tensors, described.state_dict())
-        for change in changed_settings(self, described, self.config.mixer_types):
-            raise ValueError(f"{problem}: {change}; set model.config to one that describes it")
+        tensors, rebuilt = rebuild.unwrapped(self.state_dict()), HybridLM._built_on("meta", self.config)
+        storage.check_weights(rebuild.MISMATCH, tensors, rebuilt.state_dict())
+        rebuild.check_modules(self, rebuilt)
         storage.write_model(Path(folder), self.config, tensors)
 
     @classmethod

@@ -59,7 +59,7 @@ def resolve_mlp(mlp: str | Mapping[str, Any]) -> specs.Spec:
 def build_mlp(spec: specs.Spec, hidden_size: int, intermediate_size: int) -> nn.Module:
     cls = _MLPS[spec["type"]]
     options = specs.keywords(spec, _options(cls))
-    return cls(hidden_size=hidden_size, intermediate_size=intermediate_size, **options)
+    return specs.marked(cls(hidden_size=hidden_size, intermediate_size=intermediate_size, **options), spec)
 
 
 def _options(cls: type) -> dict[str, Any]:

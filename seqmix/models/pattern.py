@@ -42,7 +42,7 @@ def resolve_layers(
 
 def build_mixer(spec: LayerSpec, hidden_size: int) -> SequenceMixer:
     options = specs.keywords(spec, _defaults(spec["type"])) | {"num_heads": spec["num_heads"]}
-    return build(spec["type"], hidden_size, **options)
+    return specs.marked(build(spec["type"], hidden_size, **options), spec)
 
 
 def _expand(entries: Sequence[object]) -> Iterator[LayerSpec]:

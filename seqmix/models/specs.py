@@ -3,13 +3,14 @@
 import json
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from seqmix.layers.options import REQUIRED, check_option_names
 
 Spec = dict[str, Any]
+Part = TypeVar("Part")
 
 
 def complete(given: Mapping[str, Any], defaults: Mapping[str, Any], where: str) -> Spec:
@@ -37,6 +38,12 @@ def keywords(spec: Spec, defaults: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in spec.items()
         if name not in usual or type(value) is not type(usual[name]) or value != usual[name]
     }
+
+
+def marked(part: Part, spec: Spec) -> Part:
+    """Note on `part` the spec that built it, by which a save tells it from one that was swapped in."""
+    vars(part)["_spec"] = spec
+    return part
 
 
 def as_stored(what: str, value: object) -> Any:

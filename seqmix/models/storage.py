@@ -1,14 +1,14 @@
-"""A saved model's folder: config.json and model.safetensors, replaced as one.
+"""A saved model's folder: config.json and model.safetensors.
 
-No rename swaps two files at once, and the folder may hold other things. So a save writes both files
-into `.saving/`, commits by renaming that to `.saved/`, and then moves them out. A save killed before
-the commit leaves the earlier model; after it, readers prefer what is still in `.saved/` and the next
-save finishes the move.
+A save writes both files into `.saved/`, deletes the old config.json, and moves them out. That deletion is the
+one step that changes the model: until then the old files count, and from then on the new ones, wherever
+they are. So no reader ever finds a config beside another model's weights.
 
 transformers may split the weights into shards that an index lists. Those are read, but never written.
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -18,51 +18,93 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
+from filelock import FileLock
 from safetensors import SafetensorError
 from torch import Tensor
 
 from seqmix.models.config import MODEL_TYPE, HybridConfig
+from seqmix.models.rebuild import MISMATCH
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-_INDEX = f"{WEIGHTS}.index.json"
+_INDEX, _STAGED = f"{WEIGHTS}.index.json", ".saved"
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-_STAGED, _COMMITTED = ".saving", ".saved"
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def write_model(folder: Path, config: HybridConfig, tensors: Mapping[str, Tensor]) -> None:
+    """Replace the seqmix model in `folder`, if there is one, and keep the folder's other files."""
     if config.tie_word_embeddings:
-        tensors = complete_tie("the model differs from its config, so it could not be loaded", tensors)
+        tensors = complete_tie(MISMATCH, tensors)
         del tensors[_HEAD]
-    check_destination(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    _move_committed(folder)
-    staged = folder / _STAGED
-    shutil.rmtree(staged, ignore_errors=True)
+    stored = config.to_dict()
+    for key in stored.keys() & {"dtype", "torch_dtype"}:  # transformers casts the weights to it
+        stored[key] = str(tensors[_EMBEDDING].dtype).removeprefix("torch.")
+    # The lock lies elsewhere, because its file stays behind.
+    lock = f"seqmix-{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()}.lock"
+    with FileLock(Path(tempfile.gettempdir(), lock)):
+        check_destination(folder)
+        _move_out(folder)  # what a killed save has left
+        _stage(folder / _STAGED, stored, tensors)
+        (folder / CONFIG).unlink(missing_ok=True)
+        _move_out(folder)
+        # Shards belong to the model that has been replaced. Files that a damaged index names are kept.
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            for path in (*set(_shards(folder)) - {folder / WEIGHTS}, folder / _INDEX):
+                path.unlink(missing_ok=True)
+
+
+def _stage(staged: Path, stored: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    # Copies, because safetensors refuses tensors that share memory.
+    copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     try:
-        staged.mkdir()
-        (staged / CONFIG).write_text(json.dumps(config.to_dict(), indent=2) + "\n", encoding="utf-8")
-        _write_weights(staged / WEIGHTS, tensors)
+        staged.mkdir(parents=True)
+        safetensors.torch.save_file(copies, staged / WEIGHTS, metadata={"format": "pt"})
+        flush(staged / WEIGHTS)
+        (staged / CONFIG).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
         shutil.copymode(staged / CONFIG, staged / WEIGHTS)  # safetensors ignores the umask
-        for path in (staged / CONFIG, staged / WEIGHTS, staged):
+        for path in (staged / CONFIG, staged, staged.parent):
             flush(path)
-        os.replace(staged, folder / _COMMITTED)
-    finally:
+    except BaseException as error:
         shutil.rmtree(staged, ignore_errors=True)
-        _move_committed(folder)
-    _remove_shards(folder)
+        if isinstance(error, OSError | SafetensorError):
+            raise OSError(f"cannot save in {staged.parent}: {error}") from error
+        raise
+
+
+def _move_out(folder: Path) -> None:
+    for name in (WEIGHTS, CONFIG):
+        if _current(folder, name) != folder / name:
+            flush(folder)
+            os.replace(folder / _STAGED / name, folder / name)
+            flush(folder)
+    shutil.rmtree(folder / _STAGED, ignore_errors=True)
+
+
+def _current(folder: Path, name: str) -> Path:
+    staged = folder / _STAGED
+    is_committed = (staged / CONFIG).exists() and not (folder / CONFIG).exists()
+    return staged / name if is_committed and (staged / name).exists() else folder / name
+
+
+def flush(path: Path) -> None:
+    """Wait until `path` is on the disk, so that a power cut cannot reorder the steps."""
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def check_destination(folder: Path) -> None:
     """Raise unless a model can be saved in `folder` without overwriting anything but an earlier one."""
-    existing = next(
-        path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink()
-    )
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir():
         raise NotADirectoryError(f"cannot save in {folder}: {existing} is not a folder")
-    try:
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise PermissionError(f"cannot save in {folder}: {existing} is not writable") from error
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise PermissionError(f"cannot save in {folder}: {existing} is not writable")
     clashes = [name for name in (CONFIG, WEIGHTS, _INDEX) if (folder / name).exists()]
     if clashes and not holds_model(folder):
         raise FileExistsError(
@@ -72,73 +114,76 @@ def check_destination(folder: Path) -> None:
 
 def holds_any_model(folder: Path) -> bool:
     """Whether `folder` has a config or weights, of seqmix or of transformers, whole or damaged."""
-    patterns = (CONFIG, f"{_COMMITTED}/{CONFIG}", "*.safetensors", "pytorch_model*.bin")
-    return any(any(folder.glob(pattern)) for pattern in patterns)
+    weights = (*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin"))
+    return bool(weights) or _current(folder, CONFIG).exists()
 
 
 def holds_model(folder: Path) -> bool:
     """Whether `folder` has the config of a seqmix model."""
     try:
-        return read_json(_locate(folder, CONFIG)).get("model_type") == MODEL_TYPE
+        return read_json(_current(folder, CONFIG)).get("model_type") == MODEL_TYPE
     except (OSError, ValueError):
         return False
 
 
-def read_config(folder: Path) -> HybridConfig:
-    path = _locate(folder, CONFIG)
-    with reading(path):
-        return HybridConfig.from_dict(read_json(path))
-
-
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Blame the file for the errors that its values cause."""
+    """Blame the file for the errors that its contents cause."""
     try:
         yield
+    except SafetensorError as error:
+        raise ValueError(f"cannot load {path}: it is damaged or not a safetensors file ({error})") from error
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise ValueError(f"cannot load {path}: {error}") from error
 
 
+def read_config(folder: Path) -> HybridConfig:
+    path = _existing(folder, CONFIG)
+    with reading(path):
+        return HybridConfig.from_dict(read_json(path))
+
+
 def read_weights(folder: Path) -> dict[str, Tensor]:
     """A single file wins over shards, as it does in transformers."""
+    is_sharded = (folder / _INDEX).is_file() and not _current(folder, WEIGHTS).is_file()
+    tensors: dict[str, Tensor] = {}
+    for path in _shards(folder) if is_sharded else [_existing(folder, WEIGHTS)]:
+        if not path.is_file():
+            raise FileNotFoundError(f"{folder} has no {path.name}, which {_INDEX} lists")
+        with reading(path):
+            tensors |= safetensors.torch.load_file(path)
+    return tensors
+
+
+def read_json(path: Path) -> dict[str, Any]:
     try:
-        paths = [_locate(folder, WEIGHTS)]
-    except FileNotFoundError:
-        if not (folder / _INDEX).is_file():
-            raise
-        paths = _shards(folder)
-    return {name: x for path in paths for name, x in _read_file(path).items()}
+        stored = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from error
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(stored, dict):
+        raise ValueError(f"it must hold a JSON object, got a {type(stored).__name__}")
+    return stored
+
+
+def _existing(folder: Path, name: str) -> Path:
+    if (path := _current(folder, name)).is_file():
+        return path
+    found = (
+        f"has no {name}" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
+    )
+    raise FileNotFoundError(f"{folder} {found}; a saved model is a folder with {CONFIG} and {WEIGHTS}")
 
 
 def _shards(folder: Path) -> list[Path]:
-    try:
+    with reading(folder / _INDEX):
         files = read_json(folder / _INDEX).get("weight_map")
-        if not isinstance(files, dict) or not all(map(_is_shard_name, files.values())):
+        if not isinstance(files, dict) or any(
+            name != Path(name).name or not name.endswith(".safetensors") for name in files.values()
+        ):
             raise ValueError("its weight_map must name a .safetensors file in the folder for each tensor")
-    except ValueError as error:
-        raise ValueError(f"cannot load {folder / _INDEX}: {error}") from error
     return [folder / name for name in sorted(set(files.values()))]
-
-
-def _is_shard_name(name: object) -> bool:
-    return isinstance(name, str) and name == Path(name).name and name.endswith(".safetensors")
-
-
-def _remove_shards(folder: Path) -> None:
-    """They belong to the model that has just been replaced. Files that a damaged index names are kept."""
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        for path in (*_shards(folder), folder / _INDEX):
-            if path.name != WEIGHTS:
-                path.unlink(missing_ok=True)
-
-
-def _read_file(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path.parent} has no {path.name}, which {_INDEX} lists")
-    try:
-        return safetensors.torch.load_file(path)
-    except SafetensorError as error:
-        raise ValueError(f"cannot load {path}: it is damaged or not a safetensors file ({error})") from error
 
 
 def complete_tie(problem: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -154,71 +199,15 @@ def complete_tie(problem: str, tensors: Mapping[str, Tensor]) -> dict[str, Tenso
 
 
 def check_weights(problem: str, saved: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
-    """Raise `problem` unless the `saved` tensors have the names and shapes that the config leads to."""
+    """Raise `problem` unless the `saved` tensors have the names, shapes and kinds of dtype of `expected`."""
     faults = [f"{name} is missing" for name in expected if name not in saved]
-    faults += [f"{name} is not part of the model" for name in saved if name not in expected]
-    faults += [
-        f"{name} has shape {list(saved[name].shape)} instead of {list(tensor.shape)}"
-        for name, tensor in expected.items()
-        if name in saved and saved[name].shape != tensor.shape
-    ]
+    for name, tensor in saved.items():
+        if name not in expected:
+            faults.append(f"{name} is not part of the model")
+        elif tensor.shape != expected[name].shape:
+            faults.append(f"{name} has shape {list(tensor.shape)} instead of {list(expected[name].shape)}")
+        elif expected[name].dtype in _FLOATS and tensor.dtype not in _FLOATS:
+            faults.append(f"{name} is {tensor.dtype} instead of a float of 16 bits or more")
     if faults:
         rest = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
         raise ValueError(f"{problem}: {'; '.join(faults[:5])}{rest}")
-
-
-def _locate(folder: Path, name: str) -> Path:
-    for path in (folder / _COMMITTED / name, folder / name):
-        if path.is_file():
-            return path
-    found = (
-        f"has no {name}" if folder.is_dir() else "is not a folder" if folder.exists() else "does not exist"
-    )
-    raise FileNotFoundError(f"{folder} {found}; a saved model is a folder with {CONFIG} and {WEIGHTS}")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"it is not valid JSON ({error})") from error
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    if not isinstance(stored, dict):
-        raise ValueError(f"it must hold a JSON object, got a {type(stored).__name__}")
-    return stored
-
-
-def _write_weights(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    # Copies, because safetensors refuses tensors that share memory.
-    copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    try:
-        safetensors.torch.save_file(copies, path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from error
-
-
-def _move_committed(folder: Path) -> None:
-    committed = folder / _COMMITTED
-    if not committed.is_dir():
-        return
-    flush(folder)
-    # The config leaves first and arrives last, so that other readers never see it beside the wrong weights.
-    if (committed / CONFIG).exists():
-        (folder / CONFIG).unlink(missing_ok=True)
-    for name in (WEIGHTS, CONFIG):
-        if (committed / name).exists():
-            os.replace(committed / name, folder / name)
-    committed.rmdir()
-    flush(folder)
-
-
-def flush(path: Path) -> None:
-    """Wait until `path` is on the disk, so that a power cut cannot reorder the steps."""
-    if os.name == "nt" and path.is_dir():
-        return  # Windows cannot open a folder
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

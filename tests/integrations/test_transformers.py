@@ -13,7 +13,7 @@ from seqmix import HybridConfig, HybridLM, cli
 from seqmix.layers import PaTHAttention, registry
 from tests.integrations.support import hf, make_model, random_ids, transformers
 from tests.layers.support import every_type
-from tests.models.test_storage import FORMAT_1
+from tests.models.support import FORMAT_1
 
 pytestmark = pytest.mark.xdist_group("fla")
 

@@ -1,47 +1,21 @@
 """Saving and loading a HybridLM."""
 
-import copy
-import itertools
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import seqmix
-from seqmix import HybridConfig, HybridLM
+from seqmix import HybridLM
 from seqmix.layers import PaTHAttention, registry
 from seqmix.layers.stream import StreamMixer
-from seqmix.models import parts, storage
+from seqmix.models import parts
 from tests.layers.support import every_type, unusual_options
-
-# Written once, by the first release of the format. A change that needs it rewritten breaks users' models.
-FORMAT_1 = Path(__file__).parent / "format_1"
-IDS = torch.arange(12).view(2, 6) % 11
-
-
-def make_model(layer_types="gated_deltanet", hidden_size=16, **fields):
-    return HybridLM(
-        HybridConfig(
-            vocab_size=11,
-            hidden_size=hidden_size,
-            num_heads=2,
-            num_layers=2,
-            layer_types=layer_types,
-            **fields,
-        )
-    )
-
-
-def assert_same_model(actual, expected):
-    assert actual.config == expected.config
-    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
-    assert torch.equal(actual(IDS), expected(IDS))
+from tests.models.support import FORMAT_1, IDS, assert_same_model, make_model
 
 
 @every_type
@@ -53,84 +27,6 @@ def test_a_saved_model_loads_as_it_was(name, tmp_path):
     model.save(str(tmp_path / "new" / "model"))
     assert sorted(os.listdir(tmp_path / "new" / "model")) == ["config.json", "model.safetensors"]
     assert_same_model(HybridLM.load(str(tmp_path / "new" / "model")), model)
-
-
-def test_a_model_that_could_not_be_loaded_does_not_replace_one_that_can(tmp_path):
-    model = make_model()
-    model.save(tmp_path)
-    changed = copy.deepcopy(model)
-    changed.lm_head = torch.nn.Linear(model.config.hidden_size, 3, bias=False)
-    with pytest.raises(ValueError, match=r"differs from its config.*lm_head\.weight has shape"):
-        changed.save(tmp_path)
-    assert_same_model(HybridLM.load(tmp_path), model)
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "message"),
-    [
-        ({"type": "nope"}, {"type": "alibi"}, "the class 'ALiBiAttention' instead of 'NoPEAttention'"),
-        ({"type": "path"}, {"type": "path", "window": 2}, "window 2 instead of None"),
-        ({"type": "rope"}, {"type": "rope", "rope_base": 50}, "the frequencies .*50"),
-        ({"type": "tape"}, {"type": "tape", "rope_base": 50}, "the frequencies .*50"),
-        ({"type": "deltanet"}, {"type": "deltanet", "allow_neg_eigval": True}, "allow_neg_eigval True"),
-        ({"type": "deltanet"}, {"type": "deltanet", "norm_eps": 0.5}, "eps 0.5 instead of 1e-05"),
-    ],
-)
-def test_a_swapped_layer_is_saved_only_once_the_config_says_so(before, after, message, tmp_path):
-    model, wanted = make_model([before]), make_model([before, after])
-    model.layers[1].mixer = wanted.layers[1].mixer
-    with pytest.raises(ValueError, match=f"differs from its config.*layers.1.mixer.* has {message}"):
-        model.save(tmp_path)
-    assert not os.listdir(tmp_path)
-    model.config = wanted.config
-    model.layers[0].mixer.backend = "torch"  # which changes no result
-    model.save(tmp_path)
-    model.layers[0].mixer.backend = "auto"
-    assert_same_model(HybridLM.load(tmp_path), model)
-
-
-def test_a_norm_counts_by_its_epsilon_wherever_it_is(tmp_path):
-    model = make_model()
-    model.layers[0].mlp_norm = torch.nn.RMSNorm(16, eps=model.config.norm_eps)
-    model.save(tmp_path)
-    model.norm.eps = 1.0
-    with pytest.raises(ValueError, match=r": norm has eps 1\.0 instead of 1e-05"):
-        model.save(tmp_path)
-
-
-def test_a_change_is_found_inside_wrappers(tmp_path):
-    model = make_model("path")
-    mixer = model.layers[0].mixer
-    model.layers[0].mixer = torch.compile(checkpoint_wrapper(mixer), backend="eager")
-    model.layers[0] = checkpoint_wrapper(model.layers[0])
-    model.save(tmp_path)
-    mixer.window = 2
-    with pytest.raises(ValueError, match=r"layers\.0\.mixer has window 2"):
-        model.save(tmp_path)
-
-
-def test_an_option_that_a_layer_fills_in_itself_does_not_stop_a_save(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "_TYPES", dict(registry._TYPES))
-    serials = itertools.count()
-
-    @seqmix.register("numbered")
-    class Numbered(PaTHAttention):
-        def __init__(self, hidden_size, num_heads, *, serial=None, **options):
-            super().__init__(hidden_size, num_heads, **options)
-            self.serial = next(serials) if serial is None else serial
-
-    model = make_model("numbered")
-    model.save(tmp_path)
-    assert_same_model(HybridLM.load(tmp_path), model)
-
-
-def test_compiled_parts_are_saved_under_their_plain_names(tmp_path):
-    model = make_model()
-    compiled = copy.deepcopy(model)
-    compiled.layers[0] = torch.compile(compiled.layers[0], backend="eager")
-    compiled.lm_head = torch.compile(compiled.lm_head, backend="eager")
-    compiled.save(tmp_path)
-    assert_same_model(HybridLM.load(tmp_path), model)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
@@ -240,158 +136,6 @@ def test_a_subclass_may_fix_require_and_add_options(private_registry, tmp_path):
     model.save(tmp_path)
     assert_same_model(HybridLM.load(tmp_path), model)
     assert model.layers[0].mixer.window == 2
-
-
-def test_a_save_killed_at_any_step_leaves_a_whole_model(tmp_path, monkeypatch):
-    """A copy of the folder, taken before each change to it, is what a kill at that moment would leave."""
-    old, new, folder = make_model("path"), make_model("deltanet", hidden_size=8), tmp_path / "model"
-    old.save(folder)
-    (folder / "notes.txt").write_text("mine")
-    remains = []
-
-    def copying_first(function):
-        def call(*arguments, **keywords):
-            remains.append(shutil.copytree(folder, tmp_path / str(len(remains))))
-            return function(*arguments, **keywords)
-
-        return call
-
-    with monkeypatch.context() as patch:
-        for owner, name in [(os, "replace"), (os, "unlink"), (os, "rmdir"), (safetensors.torch, "save_file")]:
-            patch.setattr(owner, name, copying_first(getattr(owner, name)))
-        new.save(folder)
-
-    survivors = []
-    for remain in [*remains, folder]:
-        loaded = HybridLM.load(remain)
-        survivors.append(old if loaded.config == old.config else new)
-        assert_same_model(loaded, survivors[-1])
-        if (remain / "config.json").exists():  # as a reader that knows only the two files sees it
-            width = safetensors.torch.load_file(remain / "model.safetensors")["norm.weight"].shape[0]
-            assert width == json.loads((remain / "config.json").read_text())["hidden_size"]
-        old.save(remain)
-        assert sorted(os.listdir(remain)) == ["config.json", "model.safetensors", "notes.txt"]
-        assert_same_model(HybridLM.load(remain), old)
-    assert survivors[0] is old
-    assert survivors[-2] is new
-
-
-@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
-def test_a_failed_save_leaves_the_earlier_model_and_no_litter(failure, tmp_path, monkeypatch):
-    def write_half(tensors, path, metadata):
-        Path(path).write_bytes(b"half")
-        raise failure
-
-    old = make_model()
-    old.save(tmp_path)
-    monkeypatch.setattr(safetensors.torch, "save_file", write_half)
-    with pytest.raises(failure):
-        make_model("path").save(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors"]
-    assert_same_model(HybridLM.load(tmp_path), old)
-
-
-@pytest.mark.parametrize(
-    "name", ["config.json", "model.safetensors", "model-00001-of-00002.safetensors", "pytorch_model.bin"]
-)
-def test_any_part_of_a_model_counts_as_one(name, tmp_path):
-    (tmp_path / "notes.txt").touch()
-    assert not any(map(storage.holds_any_model, [tmp_path, tmp_path / "absent", tmp_path / "notes.txt"]))
-    (tmp_path / name).touch()
-    assert storage.holds_any_model(tmp_path)
-    assert not storage.holds_model(tmp_path)
-
-
-def test_save_does_not_overwrite_another_kind_of_model(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    with pytest.raises(FileExistsError, match=r"holds a config\.json but no seqmix model"):
-        make_model().save(tmp_path)
-    assert (tmp_path / "config.json").read_text() == '{"model_type": "llama"}'
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"format_version": 3}, "format_version is 3, but this seqmix reads up to 2: upgrade"),
-        ({"num_layers": 10**9}, "config.json: num_layers must be at most"),
-        ({"vocab_size": 10**10}, "config.json: vocab_size must be at most"),
-        ({"mixer_types": "path*999999999"}, "config.json: the layer pattern must have at most"),
-        ({"vocab_size": 2**24, "hidden_size": 2**17}, r"embed_tokens.weight has shape \[11, 16\] instead"),
-        ({"mixer_types": [{"type": "path", "window": "8"}]}, "config.json: window must be .*'8'"),
-        ({"mixer_types": [{"type": "path", "qk_norm": "false"}]}, "config.json: qk_norm must be .*'false'"),
-        ({"model_type": "llama"}, "model_type must be 'seqmix', got 'llama'"),
-        ({"vocab_size": 5}, r"embed_tokens.weight has shape \[11, 16\] instead of \[5, 16\]"),
-        ({"mixer_types": ["deltanet"]}, "layers.0.mixer.A_log is not part of the model"),
-        ({"num_layers": 4}, "layers.2.mixer_norm.weight is missing"),
-        ({"num_heads": "two"}, "config.json: num_heads must be a positive integer, got 'two'"),
-        ({"mixer_types": [{"type": "deltanet", "conv_size": 0}]}, "conv_size must be a positive integer"),
-    ],
-)
-def test_a_config_that_does_not_fit_is_explained(changes, message, tmp_path):
-    model = make_model()
-    model.save(tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | changes))
-    with pytest.raises(ValueError, match=message):
-        HybridLM.load(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("name", "message"), [("config.json", "not valid JSON"), ("model.safetensors", "damaged")]
-)
-def test_missing_and_damaged_files_are_explained(name, message, tmp_path):
-    with pytest.raises(FileNotFoundError, match="absent does not exist"):
-        HybridLM.load(tmp_path / "absent")
-    make_model().save(tmp_path)
-    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-20])
-    with pytest.raises(ValueError, match=f"{name}: it is {message}"):
-        HybridLM.load(tmp_path)
-    (tmp_path / name).unlink()
-    with pytest.raises(FileNotFoundError, match=f"has no {name}"):
-        HybridLM.load(tmp_path)
-
-
-def save_in_shards(model, folder):
-    """As transformers does. Returns the index."""
-    model.save(folder)
-    tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    (folder / "model.safetensors").unlink()
-    files = {name: f"model-0000{i % 2 + 1}-of-00002.safetensors" for i, name in enumerate(tensors)}
-    for file in set(files.values()):
-        safetensors.torch.save_file(
-            {name: x for name, x in tensors.items() if files[name] == file}, folder / file
-        )
-    index = folder / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": files}))
-    return index
-
-
-def test_shards_load_and_a_save_replaces_them(tmp_path):
-    old, new = make_model(), make_model("path")
-    save_in_shards(old, tmp_path)
-    assert_same_model(HybridLM.load(tmp_path), old)
-    (tmp_path / "adapter.safetensors").write_text("mine")
-    new.save(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["adapter.safetensors", "config.json", "model.safetensors"]
-    assert_same_model(HybridLM.load(tmp_path), new)
-
-
-def test_a_missing_shard_is_named(tmp_path):
-    save_in_shards(make_model(), tmp_path)
-    (tmp_path / "model-00002-of-00002.safetensors").unlink()
-    with pytest.raises(FileNotFoundError, match=r"has no model-00002-of-00002\.safetensors, which .* lists"):
-        HybridLM.load(tmp_path)
-
-
-@pytest.mark.parametrize("text", ["{", "{}", '{"weight_map": {"norm.weight": "../other.safetensors"}}'])
-def test_a_damaged_index_is_explained_and_leads_to_no_deletion(text, tmp_path):
-    model, folder = make_model(), tmp_path / "model"
-    save_in_shards(model, folder).write_text(text)
-    (tmp_path / "other.safetensors").write_text("mine")
-    with pytest.raises(ValueError, match=r"cannot load .*index\.json"):
-        HybridLM.load(folder)
-    model.save(folder)
-    assert_same_model(HybridLM.load(folder), model)
-    assert len(list(tmp_path.rglob("*.safetensors"))) == 4
 
 
 def test_a_tied_weight_is_stored_once_and_read_under_either_name(tmp_path):

@@ -1,0 +1,67 @@
+"""Loading rebuilds a model from its config, so saving first compares the two, module by module."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from seqmix.layers.options import signature_options
+
+MISMATCH = "the model differs from its config, so it could not be loaded"
+
+# What the compiler, activation checkpointing and FSDP put into the path of a module that they wrap.
+_WRAPPERS = re.compile(r"\._(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\b")
+# Parts of a repr that differ between two modules that compute the same.
+_INCIDENTAL = re.compile(r" at 0x\w+|backend='\w+'")
+_IGNORED = {"backend", "device", "dtype", "_spec", *vars(nn.Module())}
+
+
+def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A `state_dict` under the names that it would have if no module were wrapped."""
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
+
+
+def check_modules(model: nn.Module, rebuilt: nn.Module) -> None:
+    """Raise unless each submodule of `rebuilt` is in `model` with the same class, members and options."""
+    found = {_WRAPPERS.sub("", path): part for path, part in model.named_modules(remove_duplicate=False)}
+    for path, twin in list(rebuilt.named_modules())[1:]:
+        for change in _changes(found[path], twin) if path in found else ["is missing"]:
+            raise ValueError(f"{MISMATCH}: {path} {change}; set model.config to one that describes it")
+
+
+def _changes(part: nn.Module, twin: nn.Module) -> Iterator[str]:
+    if _class_name(part) != _class_name(twin):
+        yield f"is a {_class_name(part)} instead of a {_class_name(twin)}"
+    if "forward" in vars(part) and "forward" not in vars(twin) and not hasattr(part, "_hf_hook"):
+        yield "has had its forward replaced"
+    for name in sorted(_members(part) - _members(twin)):
+        yield f"has an added {name}"
+    # In a part that this very spec built, an attribute that is no option is the part's own scratch state.
+    spec, options = vars(twin).get("_spec", {}), signature_options(type(twin))
+    is_foreign = vars(part).get("_spec", {}) != spec
+    for name, expected in vars(twin).items():
+        is_filled_in = spec.get(name, 0) is None and expected is not None
+        if (is_foreign or name.lstrip("_") in options) and not is_filled_in and name not in _IGNORED:
+            actual = getattr(part, name, None)
+            if not isinstance(expected, Tensor) and _shown(actual) != _shown(expected):
+                yield f"has {name} {actual!r} instead of {expected!r}"
+    if _shown(part.extra_repr()) != _shown(twin.extra_repr()):
+        yield f"has ({part.extra_repr()}) instead of ({twin.extra_repr()})"
+    if getattr(part, "_derived_settings", dict)() != getattr(twin, "_derived_settings", dict)():
+        yield f"has {getattr(part, '_derived_settings', dict)()}"
+
+
+def _class_name(module: nn.Module) -> str:
+    """By name, as a notebook defines a class many times. FSDP2 gives a module a subclass of its own."""
+    cls = next(cls for cls in type(module).__mro__ if not cls.__name__.startswith("FSDP"))
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _members(module: nn.Module) -> set[str]:
+    members = {**module._modules, **module._parameters}
+    return {name for name, member in members.items() if member is not None} - {"_flat_param"}  # FSDP's
+
+
+def _shown(value: Any) -> object:
+    return value if isinstance(value, int | float) else _INCIDENTAL.sub("", repr(value))

@@ -1,0 +1,30 @@
+"""A small `HybridLM`, and what it means for two to be the same."""
+
+from pathlib import Path
+
+import torch
+
+from seqmix import HybridConfig, HybridLM
+
+# Written once, by the first release of the format. A change that needs it rewritten breaks users' models.
+FORMAT_1 = Path(__file__).parent / "format_1"
+IDS = torch.arange(12).view(2, 6) % 11
+
+
+def make_model(layer_types="gated_deltanet", hidden_size=16, **fields):
+    return HybridLM(
+        HybridConfig(
+            vocab_size=11,
+            hidden_size=hidden_size,
+            num_heads=2,
+            num_layers=2,
+            layer_types=layer_types,
+            **fields,
+        )
+    )
+
+
+def assert_same_model(actual, expected):
+    assert actual.config == expected.config
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert torch.equal(actual(IDS), expected(IDS))
