@@ -15,10 +15,12 @@ from torch import Tensor
 from benchmarks.harness import results
 from benchmarks.harness.results import Record
 from seqmix import HybridLM, cli
-from seqmix.training import command, loop
+from seqmix.cli.console import Console
+from seqmix.training import loop
 from seqmix.training.conversion import convert
 from seqmix.training.corpus import MAX_HELD_OUT
 from seqmix.training.devices import pick_device
+from seqmix.training.sizes import CPU_SIZES, GPU_SIZES, Sizes
 from seqmix.training.text import read_standard_library, read_text
 
 REACH = 8  # the long windows, in training lengths
@@ -27,16 +29,16 @@ BINS = 32
 
 @dataclass(frozen=True)
 class Size:
-    teacher: command.Sizes
+    teacher: Sizes
     match_steps: int
     distil_steps: int
     long_windows: int
 
 
 SIZES = {
-    "gpu": Size(replace(command.GPU_SIZES, steps=1200), match_steps=500, distil_steps=1200, long_windows=96),
-    "cpu": Size(replace(command.CPU_SIZES, steps=1000), match_steps=200, distil_steps=400, long_windows=96),
-    "tiny": Size(command.Sizes(16, 1, 1, 8, 4, 20, 1e-2), match_steps=3, distil_steps=3, long_windows=2),
+    "gpu": Size(replace(GPU_SIZES, steps=1200), match_steps=500, distil_steps=1200, long_windows=96),
+    "cpu": Size(replace(CPU_SIZES, steps=1000), match_steps=200, distil_steps=400, long_windows=96),
+    "tiny": Size(Sizes(16, 1, 1, 8, 4, 20, 1e-2), match_steps=3, distil_steps=3, long_windows=2),
 }
 
 
@@ -74,6 +76,7 @@ def measure(size: Size, to: str, text: bytes, device: torch.device, folder: Path
         folder / "text",
         folder / to,
         to=to,
+        report=Console(),
         device=device,
         seq_len=sizes.seq_len,  # with `held_out`, this gives the windows that the teacher never saw
         held_out=MAX_HELD_OUT,

@@ -1,12 +1,14 @@
 """`seqmix check`: what it covers, and that a fault fails it."""
 
+import multiprocessing
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from seqmix import cli
-from seqmix.check import command
+from seqmix.cli import check as command
 from seqmix.ops.attn import api as attn
 from seqmix.ops.conv import reference as convolution
 from seqmix.ops.delta import api as delta
@@ -59,24 +61,17 @@ def test_a_case_that_raises_fails_and_the_rest_still_run(monkeypatch, capsys):
         raise RuntimeError("out of\nresources")
 
     monkeypatch.setitem(attn._BACKENDS, "torch", broken)
-    assert cli.main([*QUICK, "--op", "path_attention", "rms_norm"]) == 1
+    assert cli.main([*QUICK, "--op", "path_attention", "--op", "rms_norm"]) == 1
     out = capsys.readouterr().out
     assert [row[-1] for row in table_rows(out)] == ["FAILED", "FAILED", "ok", "ok"]
     assert "RuntimeError: out of resources" in out
 
 
-class Fatal(cases.Case):
-    def run(self, device, backend):
-        os._exit(3)
-
-
-def test_a_process_that_dies_fails_its_own_case(monkeypatch, capsys):
-    chosen = [kind("rms_norm", "fp32", 8, 8, False) for kind in (Fatal, cases.Case)]
-    monkeypatch.setattr(command, "select", lambda *choices: chosen)
-    assert cli.main([*QUICK, "--processes", "2"]) == 1
-    out = capsys.readouterr().out
-    assert [row[-1] for row in table_rows(out)] == ["FAILED", "ok"]
-    assert "its process died" in out
+def test_a_case_runs_in_a_process_of_its_own(monkeypatch, capsys):
+    monkeypatch.setattr(command, "select", lambda *choices: [cases.Case("rms_norm", "fp32", 8, 8, False)])
+    monkeypatch.setattr(cases.Case, "run", None)  # in this process only
+    assert cli.main([*QUICK, "--processes", "2"]) == 0
+    assert [row[-1] for row in table_rows(capsys.readouterr().out)] == ["ok"]
 
 
 class Telling(cases.Case):
@@ -86,12 +81,32 @@ class Telling(cases.Case):
         return [cases.Finding("dense", str(os.getpid()), float(self.extra), 0.5)]
 
 
-def test_a_process_serves_until_a_case_fails():
+class Fatal(cases.Case):
+    def run(self, device, backend):
+        os._exit(3)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="forks, so that torch is not imported again")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_serves_until_a_case_fails_or_kills_it(monkeypatch):
+    forking = SimpleNamespace(get_context=lambda method: multiprocessing.get_context("fork"))
+    monkeypatch.setattr(command, "multiprocessing", forking)
     idle, cpu = [], torch.device("cpu")
-    chosen = [Telling("rms_norm", "fp32", 8, 8, fails) for fails in (False, True, False)]
-    first, second, third = (command._attempt_apart(idle, case, cpu, "torch").findings[0] for case in chosen)
+    kinds = [(Telling, False), (Telling, True), (Telling, False), (Fatal, False), (Telling, False)]
+    outcomes = [
+        command._attempt_apart(idle, kind("rms_norm", "fp32", 8, 8, x), cpu, "torch") for kind, x in kinds
+    ]
     idle.pop().shutdown()
-    assert first.result == second.result != third.result and not idle
+    assert "its process died" in outcomes.pop(3).problems[0]
+    first, second, third, fourth = (outcome.findings[0].result for outcome in outcomes)
+    assert first == second != third != fourth and not idle
+
+
+def test_the_cores_are_counted_where_there_is_no_affinity(monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 6)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**36))
+    assert command._default_processes(torch.device("cuda")) == 6
 
 
 @pytest.mark.parametrize(
@@ -99,6 +114,7 @@ def test_a_process_serves_until_a_case_fails():
     [
         (["--device", "gpu"], "no device 'gpu'"),
         (["--op", "path_attention", "--head-size", "256"], "128 for path_attention"),
+        (["--head-size", "8", "--head-size", "1000000000"], "--head-size must be at most 4,096"),
         (["--device", "cpu", "--dtype", "tf32"], "tf32 needs"),
     ],
 )

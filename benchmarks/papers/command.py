@@ -12,11 +12,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import results, warmup
+from benchmarks.papers.flags import positive
 from benchmarks.papers.ledger import Ledger, file_name
 from benchmarks.papers.pool import Pool
 from benchmarks.papers.tasks import EXPERIMENTS
 from benchmarks.papers.trainer import Session, reach_kernels
-from seqmix import flags
 from seqmix.ops.backends import BACKENDS
 
 _COMPILE_SECONDS = 180
@@ -80,12 +80,12 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("experiments", nargs="+", choices=[*EXPERIMENTS, "all"])
     add("--layers", nargs="+", default=[], metavar="LAYER", help="only these rows of the tables")
-    add("--minutes", type=flags.rate, default=math.inf, help="save and stop after this long")
+    add("--minutes", type=positive(float), default=math.inf, help="save and stop after this long")
     add("--backend", choices=BACKENDS, default="auto", help="any other gets a result file of its own")
-    add("--budget", type=flags.rate, default=1, help="multiply the steps; likewise")
+    add("--budget", type=positive(float), default=1, help="multiply the steps; likewise")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--eager", action="store_true", help="do without CUDA graphs; add --processes to fill the card")
-    add("--processes", type=flags.integer(1), default=1, help="processes that train (default: 1)")
+    add("--processes", type=positive(int), default=1, help="processes that train (default: 1)")
     add("--side-by-side", type=int, choices=range(1, 33), metavar="RUNS", help="in each process, up to 32")
     add("--no-warmup", action="store_true", help="do not compile ahead, as when Triton's cache is warm")
     add("--results", type=Path, default=results.FOLDER, help="default: benchmarks/results")

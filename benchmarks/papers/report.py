@@ -7,10 +7,10 @@ from pathlib import Path
 from benchmarks.harness import results
 from benchmarks.harness.results import Record
 from benchmarks.papers.experiment import Experiment, Run
+from benchmarks.papers.flags import positive
 from benchmarks.papers.ledger import Ledger, file_name
 from benchmarks.papers.tasks import EXPERIMENTS
 from benchmarks.report import FOLDER, machine_line, markdown_table
-from seqmix import flags
 from seqmix.ops.backends import BACKENDS
 
 
@@ -113,7 +113,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--results", type=Path, default=results.FOLDER, help="default: benchmarks/results")
     parser.add_argument("--out", type=Path, help="default: docs/generated")
     parser.add_argument("--backend", choices=BACKENDS, default="auto", help="as it was run; needs --out")
-    parser.add_argument("--budget", type=flags.rate, default=1, help="likewise")
+    parser.add_argument("--budget", type=positive(float), default=1, help="likewise")
     args = parser.parse_args(argv)
     if not args.results.is_dir():
         parser.error(f"{args.results} is not a folder")

@@ -1,10 +1,10 @@
 """The processes of one training run: how they meet, divide a batch, and hold the model."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from seqmix.distributed.context import context_parallel
 from seqmix.models import HybridLM
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,27 @@ class Ranks:
 
     def agree(self, value: object) -> bool:
         """Whether every rank has this same `value`."""
-        values: list[Any] = [value] * self.size
-        if self.is_grouped:
-            dist.all_gather_object(values, value)
-        return all(other == value for other in values)
+        return all(other == value for other in self.on_each(lambda: value))
 
-    def wait(self) -> None:
-        if self.is_grouped:
-            dist.barrier()
+    def on_each(self, action: Callable[[], _T]) -> list[_T]:
+        """Run `action` on every rank, and give each of them all the results, or the first error."""
+        if not self.is_grouped:
+            return [action()]
+        outcomes: list[Any] = [None] * self.size
+        try:
+            own: object = action()
+        except (ValueError, OSError) as error:
+            own = error
+        dist.all_gather_object(outcomes, own)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
+
+    def on_leader(self, action: Callable[[], _T]) -> _T:
+        """Run `action` on the leader, and give every rank its result or its error."""
+        results: list[Any] = self.on_each(action if self.is_leader else lambda: None)
+        return results[0]
 
     def spread(self, model: HybridLM, shard: bool, compute_dtype: torch.dtype) -> nn.Module:
         """Put `model` on the devices: sharded by FSDP2, or else whole on each rank, under DDP.

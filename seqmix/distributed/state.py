@@ -3,8 +3,10 @@
 That package is slow to import, so this module is imported only where it is needed.
 """
 
+import io
 import pickle
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +31,18 @@ def check_complete(folder: Path) -> None:
     for name in {part.relative_path for part in index.storage_data.values()}:
         if not (folder / name).exists():
             raise FileNotFoundError(f"{folder} lacks {name}; every machine must see the same folder there")
+
+
+def check_archives(folder: Path) -> None:
+    """Raise if a tensor is damaged: torch stores each as a zip archive, which has CRCs."""
+    try:
+        for part in dcp.FileSystemReader(folder).read_metadata().storage_data.values():
+            with (folder / part.relative_path).open("rb") as file:
+                file.seek(part.offset)
+                if zipfile.ZipFile(io.BytesIO(file.read(part.length))).testzip():
+                    raise ValueError(f"{part.relative_path} does not match its checksum")
+    except Exception as error:  # a damaged pickle can raise anything
+        raise ValueError(f"{folder} is damaged: {error}") from error
 
 
 def read(folder: Path, model: nn.Module, optimizer: Optimizer) -> None:

@@ -1,1 +1,1 @@
-"""What `seqmix train`, `convert`, `generate` and `export` are made of: text, the loop and checkpoints."""
+"""What the commands are made of: text, the training loop, checkpoints and conversion."""

@@ -4,12 +4,13 @@ The ranks write into `.saving`. Once all of that is on the disk, one rename make
 is the earlier checkpoint removed. So whenever the run is killed, the highest `step-N` is whole.
 """
 
+import hashlib
 import json
 import os
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,45 +28,93 @@ _STAGED, _DISCARDED = ".saving", ".discarded"
 _DIGESTS = {"text": "other --text", "teacher": "another MODEL", "tokens": "another tokenizer"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """A stored step. `settings` are the flags that decide the losses, with digests for text and weights.
+    """A stored step.
 
-    `results` are the figures that the run had measured by then.
+    Attributes:
+        stored_config: The model's config as it was written.
+        settings: The flags that decide the losses, with digests for text and weights.
+        results: The figures that the run had measured by then.
+        checksums: The SHA-256 of each file. seqmix 0.1.0 wrote none.
+        replaces: The digest of the model that the run found in its folder, and may replace.
     """
 
     path: Path
     step: int
     config: HybridConfig
+    stored_config: Mapping[str, Any]
     settings: Mapping[str, Any]
-    results: Mapping[str, float] = field(default_factory=dict)
+    results: Mapping[str, float]
+    checksums: Mapping[str, str]
+    replaces: str | None
 
     @classmethod
     def latest(cls, out: Path) -> Self | None:
         steps = _stored_steps(out / FOLDER)
-        return cls._read(steps[-1]) if steps else None
+        return cls._read(steps[max(steps)]) if steps else None
 
     @classmethod
     def _read(cls, path: Path) -> Self:
         try:
             record = storage.read_json(path / _RECORD)
+        except (FileNotFoundError, ValueError) as error:
+            raise ValueError(f"{path} is damaged: cannot read its {_RECORD}: {error}") from error
+        with storage.reading(path / _RECORD):
+            if missing := {"format_version", "step", "config", "settings"} - record.keys():
+                raise ValueError(f"it lacks {', '.join(sorted(missing))}")
             version = positive_int("format_version", record["format_version"])
             if version > FORMAT_VERSION:
                 raise ValueError(
                     f"format_version is {version}, but this seqmix reads up to {FORMAT_VERSION}: "
                     "upgrade seqmix"
                 )
-            config = HybridConfig.from_dict(record["config"])
-            step = positive_int("step", record["step"])
-            return cls(path, step, config, dict(record["settings"]), dict(record.get("results", {})))
-        except KeyError as error:
-            raise ValueError(f"cannot load {path / _RECORD}: it lacks {error}") from error
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"cannot load {path / _RECORD}: {error}") from error
+            return cls(
+                path=path,
+                step=positive_int("step", record["step"]),
+                config=HybridConfig.from_dict(dict(record["config"])),
+                stored_config=record["config"],
+                settings=dict(record["settings"]),
+                results=dict(record.get("results", {})),
+                checksums=dict(record.get("checksums", {})),
+                replaces=record.get("replaces"),
+            )
+
+    @property
+    def command(self) -> str:
+        return "convert" if "teacher" in self.settings else "train"
 
     @property
     def is_final(self) -> bool:
         return self.step == self.settings.get("steps")
+
+    def differences(self, settings: Mapping[str, Any]) -> list[str]:
+        """What the run had in place of each of `settings` that differs."""
+        names = [name for name, value in settings.items() if self.settings.get(name) != value]
+        if "text" in names and "tokens" in names:
+            names.remove("tokens")  # other text has other tokens
+        return [
+            _DIGESTS.get(name) or f"--{name.replace('_', '-')} {self.settings.get(name)}" for name in names
+        ]
+
+    def check_same_run(self, settings: Mapping[str, Any]) -> None:
+        if changes := self.differences(settings):
+            raise ValueError(
+                f"{self.path} was trained with {', '.join(changes)}; resume with the same, "
+                "or choose another folder"
+            )
+
+    def verify(self, ranks: Ranks) -> None:
+        """Raise unless every file is as it was written. Every rank must call this, before `restore`."""
+        if not self.checksums:
+            from seqmix.distributed import state
+
+            return ranks.on_leader(lambda: state.check_archives(self.path))
+        found = _checksums(self.path, ranks)
+        for name, checksum in self.checksums.items():
+            if found.get(name) != checksum:
+                fault = "does not match its checksum" if name in found else "is missing"
+                raise ValueError(f"{self.path} is damaged: {name} {fault}")
 
     def restore(self, model: nn.Module, optimizer: Optimizer | None = None) -> None:
         from seqmix.distributed import state
@@ -81,103 +130,66 @@ class Checkpoint:
         return model
 
 
-@dataclass(frozen=True)
-class Checkpoints:
-    """Where a run keeps its checkpoints. Every rank must call each method."""
+def write_checkpoint(
+    out: Path, step: int, model: nn.Module, optimizer: Optimizer, *, record: Mapping[str, Any], ranks: Ranks
+) -> None:
+    """Replace the checkpoints in `out` with this one. Every rank must call this."""
+    from seqmix.distributed import state
 
-    out: Path
-    config: HybridConfig
-    settings: Mapping[str, Any]
-    ranks: Ranks
+    folder = out / FOLDER
+    staged = folder / _STAGED
 
-    def starting_point(self, resume: bool) -> Checkpoint | None:
-        """Return the checkpoint to go on from, or None to start afresh. Another run's work is never lost."""
-        if (self.out / FOLDER).exists():
-            storage.check_destination(self.out / FOLDER)
-        found = Checkpoint.latest(self.out)
-        if not self.ranks.agree(found and found.step):
-            raise ValueError(
-                f"the ranks find different checkpoints in {self.out}; they must share the folder"
-            )
-        if found is None:
-            return None
-        if resume:
-            self._check_same_run(found)
-            return found
-        if not found.is_final:
-            raise FileExistsError(
-                f"{self.out} holds an unfinished run, at step {found.step:,}; add --resume to go on with it, "
-                f"or delete {found.path.parent} to start again"
-            )
-        return None
+    def begin() -> None:
+        shutil.rmtree(staged, ignore_errors=True)
+        staged.mkdir(parents=True)
 
-    def clear(self) -> None:
-        """Remove a finished run's checkpoint, which would hide those of a new run."""
-        if self.ranks.is_leader:
-            self._discard(_stored_steps(self.out / FOLDER))
+    def commit() -> None:
+        state.check_complete(staged)
+        whole = {"format_version": FORMAT_VERSION, "step": step, **record, "checksums": checksums}
+        (staged / _RECORD).write_text(json.dumps(whole, indent=2) + "\n", encoding="utf-8")
+        for path in (staged / _RECORD, staged):
+            storage.flush(path)
+        stored = _stored_steps(folder)
+        # A later step belongs to a run that this one overwrites, and would hide this one.
+        _discard([path for number, path in stored.items() if number >= step])
+        os.replace(staged, folder / f"step-{step}")
+        for path in (folder, out):
+            storage.flush(path)
+        _discard([path for number, path in stored.items() if number < step])
 
-    def save(
-        self, step: int, model: nn.Module, optimizer: Optimizer, results: Mapping[str, float] | None = None
-    ) -> None:
-        from seqmix.distributed import state
-
-        folder = self.out / FOLDER
-        staged = folder / _STAGED
-        if self.ranks.is_leader:
-            shutil.rmtree(staged, ignore_errors=True)
-            staged.mkdir(parents=True)
-        self.ranks.wait()
+    ranks.on_leader(begin)
+    try:
         state.write(staged, model, optimizer)
-        if self.ranks.is_leader:
-            state.check_complete(staged)
-            record = {
-                "format_version": FORMAT_VERSION,
-                "step": step,
-                "settings": self.settings,
-                "results": results or {},
-                "config": self.config.to_dict(),
-            }
-            (staged / _RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-            for path in (staged / _RECORD, staged):
-                storage.flush(path)
-            earlier = _stored_steps(folder)
-            os.replace(staged, folder / f"step-{step}")
-            for path in (folder, self.out):
-                storage.flush(path)
-            self._discard(earlier)
-        self.ranks.wait()
-
-    def _check_same_run(self, found: Checkpoint) -> None:
-        if "teacher" in found.settings and "teacher" not in self.settings:
-            raise FileExistsError(f"{self.out} holds a run of `seqmix convert`; choose another folder")
-        changes = [
-            _DIGESTS.get(name) or f"--{name.replace('_', '-')} {found.settings.get(name)}"
-            for name, value in self.settings.items()
-            if found.settings.get(name) != value
-        ]
-        if _DIGESTS["text"] in changes and _DIGESTS["tokens"] in changes:
-            changes.remove(_DIGESTS["tokens"])  # other text has other tokens
-        if changes:
-            raise ValueError(
-                f"{found.path} was trained with {', '.join(changes)}; resume with the same, "
-                "or choose another folder"
-            )
-
-    def _discard(self, paths: list[Path]) -> None:
-        """Rename first, so that a half-deleted checkpoint never has a checkpoint's name."""
-        discarded = self.out / FOLDER / _DISCARDED
-        for path in paths:
-            shutil.rmtree(discarded, ignore_errors=True)
-            os.replace(path, discarded)
-            shutil.rmtree(discarded)
+        checksums = _checksums(staged, ranks)
+        ranks.on_leader(commit)
+    except OSError:
+        if ranks.is_leader:
+            shutil.rmtree(staged, ignore_errors=True)  # or a full disk would stay full
+        raise
 
 
-def written_in(out: Path) -> list[Path]:
-    """What a run writes into its folder."""
-    return [out / name for name in (storage.CONFIG, storage.WEIGHTS, FOLDER)]
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _stored_steps(folder: Path) -> list[Path]:
-    """The checkpoints in `folder`, oldest first."""
+def _checksums(folder: Path, ranks: Ranks) -> dict[str, str]:
+    """The ranks share the reading."""
+    names = ranks.on_leader(lambda: sorted({p.name for p in folder.iterdir() if p.is_file()} - {_RECORD}))
+    own = names[ranks.rank :: ranks.size]
+    parts = ranks.on_each(lambda: {name: file_digest(folder / name) for name in own})
+    return {name: checksum for part in parts for name, checksum in part.items()}
+
+
+def _discard(paths: list[Path]) -> None:
+    """Rename first, so that a half-deleted checkpoint never has a checkpoint's name."""
+    for path in paths:
+        discarded = path.with_name(_DISCARDED)
+        shutil.rmtree(discarded, ignore_errors=True)
+        os.replace(path, discarded)
+        shutil.rmtree(discarded)
+
+
+def _stored_steps(folder: Path) -> dict[int, Path]:
     paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+    return {int(path.name.removeprefix("step-")): path for path in paths}

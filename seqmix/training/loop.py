@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from seqmix.distributed.ranks import Ranks
 from seqmix.training.corpus import Corpus
@@ -66,51 +65,42 @@ def train(
     *,
     done: int,
     checkpoint: Callable[[int, float], None],
+    progress: Callable[[float], None],
     objective: Objective | None = None,
 ) -> float:
     """Take the steps after the first `done`, and return tokens a second.
 
     A step's batch and rate follow from its number, so the model and the optimiser are all the state there
     is. `checkpoint` gets the step and its loss, at each multiple of `plan.checkpoint_every` before the last.
+    `progress` gets the last loss that was read, after every step.
     The speed leaves out the first step, which compiles kernels, unless there is no other.
     The default `objective` is the next token's loss. A group of the optimiser may have an `lr_scale`.
     """
     rows, first = ranks.own_rows(plan.batch_size), done + 1
     model.train()
     started = last_read = time.perf_counter()
-    with tqdm(
-        range(first, plan.steps + 1),
-        initial=done,
-        total=plan.steps,
-        desc=plan.name,
-        unit="step",
-        mininterval=0.5,
-        dynamic_ncols=True,
-        disable=not ranks.is_leader,
-    ) as bar:
-        for step in bar:
-            windows = corpus.sample(plan.batch_size, plan.seed, plan.earlier_steps + step, rows)
-            ids = _to_device(windows, ranks.device)
-            with _computing_in(plan.dtype, ranks.device):
-                loss = objective(ids) if objective else _next_token_loss(model, ids, ranks, "mean")
-            loss.backward()
-            norm = nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
-            for group in optimizer.param_groups:
-                group["lr"] = plan.lr * group.get("lr_scale", 1) * lr_factor(step - 1, plan.steps)
-            optimizer.step()
-            optimizer.zero_grad()
-            # Reading the loss waits for the device, so it happens seldom, and wherever the clock needs it.
-            saves = step % plan.checkpoint_every == 0 and step < plan.steps
-            if saves or step in (first, plan.steps) or _is_time_to_read(step, last_read, ranks):
-                value = _finite(ranks.total(loss) / ranks.size, "loss", f"at step {step}")
-                bar.set_postfix_str(f"loss {value:.3f}", refresh=False)
-                if saves:
-                    _finite(norm, "gradient", f"at step {step}")  # or this step has ruined the weights
-                    bar.clear()
-                    checkpoint(step, value)
-                last_read = time.perf_counter()
-            if step == first and step < plan.steps:
-                started = last_read
+    for step in range(first, plan.steps + 1):
+        windows = corpus.sample(plan.batch_size, plan.seed, plan.earlier_steps + step, rows)
+        ids = _to_device(windows, ranks.device)
+        with _computing_in(plan.dtype, ranks.device):
+            loss = objective(ids) if objective else _next_token_loss(model, ids, ranks, "mean")
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
+        for group in optimizer.param_groups:
+            group["lr"] = plan.lr * group.get("lr_scale", 1) * lr_factor(step - 1, plan.steps)
+        optimizer.step()
+        optimizer.zero_grad()
+        # Reading the loss waits for the device, so it happens seldom, and wherever the clock needs it.
+        saves = step % plan.checkpoint_every == 0 and step < plan.steps
+        if saves or step in (first, plan.steps) or _is_time_to_read(step, last_read, ranks):
+            value = _finite(ranks.total(loss) / ranks.size, "loss", f"at step {step}")
+            if saves:
+                _finite(norm, "gradient", f"at step {step}")  # or this step has ruined the weights
+                checkpoint(step, value)
+            last_read = time.perf_counter()
+        if step == first and step < plan.steps:
+            started = last_read
+        progress(value)
     return max(plan.steps - first, 1) * plan.batch_size * corpus.seq_len / (last_read - started)
 
 

@@ -1,6 +1,6 @@
 """`seqmix train` on several ranks, killed, and resumed."""
 
-import json
+import contextlib
 import os
 import shutil
 import signal
@@ -14,9 +14,10 @@ import torch
 import torch.distributed as dist
 
 import seqmix
+import seqmix.cli.train
 from seqmix.training import loop
 from seqmix.training.checkpoints import Checkpoint
-from seqmix.training.report import Report
+from seqmix.training.folder import locked
 from tests.distributed.groups import LOOPBACK, RankDied
 from tests.distributed.support import command, losses_in, train
 from tests.layers.support import assert_same
@@ -32,7 +33,7 @@ FLAGS = (
 
 @pytest.fixture(autouse=True)
 def no_sample(monkeypatch):
-    monkeypatch.setattr(Report, "sample", lambda *_: None)
+    monkeypatch.setattr(seqmix.cli.train, "_sample", lambda *_: None)
 
 
 @pytest.fixture(scope="module")
@@ -82,16 +83,18 @@ def test_torchrun_trains_as_one_process_does(text, unbroken, tmp_path):
     launch = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     launcher = [sys.executable, "-m", "torch.distributed.run", *launch.split()]
     result = subprocess.run(
-        [*launcher, "-m", "seqmix", "train", "--text", text, "--out", tmp_path, *FLAGS.split()],
-        cwd=ROOT,  # which `-m` puts first on the path
-        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": ""},
+        [*launcher, "-m", "seqmix", "train", "--text", text, *FLAGS.split()],
+        cwd=tmp_path,
+        env=os.environ
+        | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
         timeout=240,
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("2 under DDP, 2 across the batch by 1 along the sequence") == 1
-    assert_same_run(tmp_path, losses_in(result.stdout), unbroken, steps=(1, 2, 3))
+    assert os.listdir(tmp_path / "runs") == ["model"]
+    assert_same_run(tmp_path / "runs/model", losses_in(result.stdout), unbroken, steps=(1, 2, 3))
 
 
 def test_a_killed_process_resumes_bit_for_bit_or_on_more_ranks(groups, text, unbroken, tmp_path):
@@ -166,12 +169,6 @@ def test_a_checkpoint_is_kept_from_other_runs(unfinished, text):
     assert Checkpoint.latest(unfinished).step == 3
 
 
-def test_a_new_run_replaces_the_checkpoint_of_a_finished_one(unbroken, text, tmp_path):
-    out = shutil.copytree(unbroken[0], tmp_path / "out")
-    train(text, out, f"{FLAGS} --steps 2")
-    assert os.listdir(out / "checkpoints") == ["step-2"]
-
-
 def test_ruined_weights_do_not_replace_a_checkpoint(unfinished, text, monkeypatch):
     record = unfinished / "checkpoints/step-3/run.json"
     record.write_text(record.read_text().replace('"steps": 4', '"steps": 9'))
@@ -182,22 +179,6 @@ def test_ruined_weights_do_not_replace_a_checkpoint(unfinished, text, monkeypatc
         True,
         True,
     )
-
-
-def test_a_damaged_checkpoint_is_explained(unfinished, tmp_path_factory):
-    step, target = unfinished / "checkpoints/step-3", tmp_path_factory.mktemp("export") / "model"
-    newer = json.loads((step / "run.json").read_text()) | {"format_version": 2}
-    for name, content, message in [
-        ("__0_0.distcp", "cut", "which may be damaged"),
-        (".metadata", "", "which may be damaged"),
-        ("run.json", json.dumps(newer), "format_version is 2, but this seqmix reads up to 1"),
-        ("run.json", "{}", "it lacks 'format_version'"),
-    ]:
-        (step / name).write_text(content)
-        status, printed = command("export", unfinished, "--out", target)
-        assert (status, message in printed) == (1, True), printed
-    assert "holds no checkpoint" in command("export", step, "--out", target)[1]
-    assert not target.exists()
 
 
 def check_mistakes(text, out):
@@ -211,6 +192,28 @@ def check_mistakes(text, out):
     }.items():
         status, printed = command("train --text", text, "--out", out, FLAGS, flags)
         assert (status, message in printed) == (1, True), printed
+
+
+def check_refusals(text, out):
+    def refuses(message, flags):
+        status, printed = command("train --text", text, "--out", out, FLAGS, flags)
+        assert (status, message in printed) == (1, True), printed
+        dist.barrier()
+
+    with locked(out) if dist.get_rank() == 1 else contextlib.nullcontext():
+        dist.barrier()
+        refuses("another run is writing", "")
+    dist.barrier()
+    train(text, out, f"{FLAGS} --steps 1 --shard")
+    refuses("holds a finished run", "")
+    train(text, out, f"{FLAGS} --steps 1 --shard --resume")
+    if dist.get_rank() == 0:
+        os.truncate(out / "checkpoints/step-1/__1_0.distcp", 9)
+    refuses("is damaged: __1_0.distcp", "--steps 1 --resume")
+
+
+def test_every_rank_keeps_to_the_folders_rules(groups, text, tmp_path):
+    groups[2].run(check_refusals, text, tmp_path)
 
 
 def test_every_rank_explains_a_mistake(groups, text, tmp_path):

@@ -2,12 +2,9 @@
 
 import io
 import math
-import os
-import random
 import re
 import signal
-import subprocess
-import sys
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -17,31 +14,16 @@ import torch.nn.functional as F
 
 import seqmix
 from seqmix.cli import main
-from seqmix.training import command, loop
+from seqmix.training import loop
 from seqmix.training.corpus import Corpus
+from seqmix.training.sizes import GPU_SIZES, choose_sizes
+from tests.training.support import TINY, train
 
 ROOT = Path(__file__).parents[2]
-TINY = "--device cpu --layers deltanet --num-layers 1 --hidden-size 16 --seq-len 16 --batch-size 64 --steps 2"
-
-
-@pytest.fixture
-def text(tmp_path):
-    """Sixteen words at random: 4 bits for each 8 bytes, once a model can spell them."""
-    rng = random.Random(0)
-    words = ["".join(rng.choices("abcdefghijklmnop", k=7)) for _ in range(16)]
-    path = tmp_path / "words.txt"
-    path.write_text(" ".join(rng.choices(words, k=2000)) + "\n")
-    return path
-
-
-def train(text, out, flags=TINY):
-    return main(["train", "--text", str(text), "--out", str(out), *flags.split()])
 
 
 def test_it_learns_reports_and_saves(text, tmp_path, device, capsys):
-    flags = (
-        f"--device {device} --hidden-size 64 --num-layers 4 --seq-len 32 --batch-size 8 --steps 50 --lr 4e-3"
-    )
+    flags = f"--device {device} --hidden-size 32 --num-layers 4 --seq-len 32 --batch-size 8 --steps 40 --lr 2e-2"
     assert train(text, tmp_path / "model", flags) == 0
     out, err = capsys.readouterr()
     nats, bits = map(float, re.search(r"held-out loss: +(\S+) nats a byte, (\S+) bits a byte", out).groups())
@@ -49,7 +31,7 @@ def test_it_learns_reports_and_saves(text, tmp_path, device, capsys):
     assert bits == pytest.approx(nats / math.log(2), abs=2e-4)
     assert re.search(r"speed: +[1-9][\d,]* tokens a second", out)
     assert re.search(f"backend: +{'torch' if str(device) == 'cpu' else 'triton'}\n", out)
-    assert "50/50" in err
+    assert "40/40" in err
 
     model = seqmix.HybridLM.load(tmp_path / "model")
     assert {spec["type"] for spec in model.config.mixer_types} == {
@@ -63,36 +45,29 @@ def test_it_learns_reports_and_saves(text, tmp_path, device, capsys):
     assert loss.item() == pytest.approx(nats, abs=1e-4 if str(device) == "cpu" else 1e-2)  # there it was bf16
 
 
-def test_json_that_is_read_as_it_stands_is_pointed_out(text, tmp_path, capsys):
-    assert train(text.rename(tmp_path / "words.json"), tmp_path / "model") == 0
-    assert re.search(r"raw JSON: .*words\.json: read as plain text", capsys.readouterr().out)
+def test_what_is_skipped_or_read_as_raw_json_is_pointed_out(text, tmp_path, capsys):
+    text.rename(tmp_path / "words.json")
+    (tmp_path / "logo.png").write_bytes(bytes(64))
+    assert train(tmp_path, tmp_path / "model") == 0
+    out = capsys.readouterr().out
+    assert re.search(r"skipped: .*logo\.png: it is a binary.*\nraw JSON: .*words\.json: read as plain", out)
 
 
-def test_the_backend_serves_the_run_and_is_not_saved(text, tmp_path, capsys):
-    assert train(text, tmp_path, f"{TINY} --backend reference") == 0
-    assert re.search("backend: +reference\n", capsys.readouterr().out)
-    assert seqmix.HybridLM.load(tmp_path).layers[0].mixer.backend == "auto"
-
-
-def test_the_seed_decides_the_model_and_a_second_run_says_that_it_replaces(text, tmp_path, capsys):
+def test_the_seed_decides_the_model_and_the_backend_is_not_saved(text, tmp_path, capsys):
     weights = []
-    for seed in (1, 1, 2):
-        assert train(text, tmp_path, f"{TINY} --seed {seed}") == 0
-        assert ("replacing the model saved there" in capsys.readouterr().out) == bool(weights)
-        weights.append((tmp_path / "model.safetensors").read_bytes())
+    for index, seed in enumerate((1, 1, 2)):
+        assert train(text, tmp_path / str(index), f"{TINY} --seed {seed} --backend reference") == 0
+        weights.append((tmp_path / str(index) / "model.safetensors").read_bytes())
     assert weights[0] == weights[1] != weights[2]
-    assert text.exists()
+    assert re.search("backend: +reference\n", capsys.readouterr().out)
+    assert seqmix.HybridLM.load(tmp_path / "0").layers[0].mixer.backend == "auto"
 
 
-def test_a_short_run_is_not_replaced_by_an_export_or_by_resuming_another(text, tmp_path, capsys):
-    first, second = tmp_path / "first", tmp_path / "second"
-    assert train(text, first) == train(text, second, f"{TINY} --seed 1") == 0
-    weights = (first / "model.safetensors").read_bytes()
-    assert main(["export", str(second), "--out", str(first)]) == 1
-    assert "holds another run" in capsys.readouterr().err
-    assert train(text, first, f"{TINY} --seed 1 --resume") == 1
-    assert "was trained with --seed 0" in capsys.readouterr().err
-    assert (first / "model.safetensors").read_bytes() == weights
+def test_text_takes_several_paths_and_may_be_repeated(text, tmp_path, capsys):
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    assert train(text, tmp_path / "model", f"{TINY} --text {tmp_path}/a {tmp_path}/b") == 0
+    assert "your text, 3 files" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -107,7 +82,18 @@ def test_a_short_run_is_not_replaced_by_an_export_or_by_resuming_another(text, t
         ("--device gpu", "--device: there is no device 'gpu' here; choose from cpu"),
         ("--device cuda:99", "--device: there is no device 'cuda:99' here"),
         ("--layers path,gated_detlanet", "--layers: unknown layer type .* nearest is 'gated_deltanet'"),
-        ("--layers path*2 --num-layers 3", "--num-layers must be a multiple of the 2 in --layers, got 3"),
+        ("--layers path*999999999", "--layers: .* at most 4,096 layers"),
+        ("--num-layers 1000000000", "--num-layers must be at most 4,096"),
+        ("--hidden-size 1000000000000000000", "--hidden-size must be at most 131,072"),
+        ("--hidden-size 131072 --num-layers 4096", "GiB of memory, and cpu has .*; lower --hidden-size"),
+        ("--batch-size 1000000000000", "GiB of memory, and cpu has .*; lower --batch-size"),
+        ("--seq-len 1000000000000", "GiB of memory, and cpu has .*; lower --batch-size or --seq-len"),
+        ("--seed 99999999999999999999", "--seed: must be a whole number from 0 to"),
+        ("--steps 0", "--steps: must be a whole number from 1"),
+        ("--seq-len 1.5", "--seq-len: must be a whole number"),
+        ("--lr nan", "--lr: must be a positive number"),
+        ("--out=", "--out: must be a path, got an empty string"),
+        ("--text", "--text: needs one or more values"),
         ("--layers rope --num-heads 16", "--layers: rope_fraction .* head_dim=1 "),
         ("--num-heads 3", "--num-heads must divide --hidden-size 16, got 3"),
         (
@@ -115,7 +101,9 @@ def test_a_short_run_is_not_replaced_by_an_export_or_by_resuming_another(text, t
             "--backend: .*head sizes up to 128",
         ),
         ("--backend triton --layers tape --hidden-size 256 --num-heads 1", "--backend: .*up to 256, got 512"),
-        ("--layers fla:gla --device cpu", "--layers: fla:gla runs only on a CUDA device"),
+        pytest.param(
+            "--layers fla:gla", "--layers: fla:gla runs only on a CUDA device", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_mistakes_are_explained_before_training(flags, message, text, tmp_path, monkeypatch, capsys):
@@ -136,17 +124,29 @@ def test_mistakes_are_explained_before_training(flags, message, text, tmp_path, 
 @pytest.mark.skipif(not Path("/proc/self").is_dir(), reason="needs a folder that not even root can write to")
 def test_an_unwritable_folder_is_found_before_training(text, capsys):
     assert train(text, "/proc/model") == 1
-    assert capsys.readouterr() == (
-        "",
-        "seqmix train: error: --out: cannot save in /proc/model: /proc is not writable\n",
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert re.fullmatch("seqmix train: error: --out: cannot save in /proc/model: .* is not writable.*\n", err)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("size", [100, 100_000])  # within the file's buffer, and beyond it
+def test_a_full_scratch_disk_is_one_line(size, text, tmp_path, monkeypatch, capsys):
+    text.write_text("a" * size)
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Path("/dev/full").open("r+b"))  # noqa: SIM115
+    assert train(text, tmp_path / "model") == 1
+    assert re.fullmatch(
+        ".*--text: cannot keep a copy .*No space left.*set TMPDIR.*\n", capsys.readouterr().err
     )
+    assert not (tmp_path / "model").exists()
 
 
-@pytest.mark.parametrize("flag", [["--steps", "0"], ["--seq-len", "1.5"], ["--lr", "nan"], ["--out", ""]])
-def test_bad_values_are_refused(flag, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["train", *flag])
-    assert f"argument {flag[0]}: must be" in capsys.readouterr().err
+def test_running_out_of_memory_is_one_line(text, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Corpus, "sample", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert train(text, tmp_path / "model") == 1
+    assert capsys.readouterr().err.endswith(
+        "error: the device ran out of memory; lower --batch-size or --seq-len\n"
+    )
 
 
 def test_a_diverged_run_saves_nothing(text, tmp_path, capsys):
@@ -155,32 +155,19 @@ def test_a_diverged_run_saves_nothing(text, tmp_path, capsys):
     assert not (tmp_path / "model").exists()
 
 
-@pytest.mark.skipif(os.name == "nt", reason="sends SIGINT")
-def test_ctrl_c_ends_cleanly(text, tmp_path):
-    arguments = ["--text", text, "--out", tmp_path / "model", *TINY.split(), "--steps", "100000"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "seqmix", "train", *arguments],
-        cwd=ROOT,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs inherit it ignored
-    ) as process:
-        assert any("loss" in line for line in process.stderr)
-        process.send_signal(signal.SIGINT)
-        rest = process.stderr.read()
-    assert process.returncode == 130
-    assert rest.endswith("\nseqmix train: interrupted\n")
-    assert "Traceback" not in rest
+def test_ctrl_c_ends_cleanly(text, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Corpus, "sample", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    assert train(text, tmp_path / "model") == 130
+    assert capsys.readouterr().err.endswith("\nseqmix train: interrupted\n")
     assert not (tmp_path / "model").exists()
 
 
 def test_default_sizes_follow_the_given_ones():
     cpu, gpu = torch.device("cpu"), torch.device("cuda")
-    sizes = command.choose_sizes(gpu, 3, {"hidden_size": 1024, "steps": None})
-    assert (sizes.num_heads, sizes.num_layers, sizes.steps) == (16, 9, command.GPU_SIZES.steps)
-    assert command.choose_sizes(cpu, 1, {"hidden_size": 200}).num_heads == 2
-    assert command.choose_sizes(cpu, 1, {"num_heads": 3}).hidden_size == 129
+    sizes = choose_sizes(gpu, 3, {"hidden_size": 1024, "steps": None})
+    assert (sizes.num_heads, sizes.num_layers, sizes.steps) == (16, 9, GPU_SIZES.steps)
+    assert choose_sizes(cpu, 1, {"hidden_size": 200}).num_heads == 2
+    assert choose_sizes(cpu, 1, {"num_heads": 3}).hidden_size == 129
 
 
 def test_weight_decay_spares_norms_biases_and_decay_rates():
@@ -201,3 +188,22 @@ def test_version_is_the_packages(capsys):
         main(["--version"])
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert capsys.readouterr().out == f"seqmix {version}\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "page"),
+    [("train", "training"), ("convert", "conversion"), ("generate", "generation"), ("check", "accuracy")],
+)
+def test_the_help_has_every_flag_in_the_manuals_tables(command, page, capsys):
+    rows = re.findall(r"^\| (`--.*?) \|", (ROOT / f"docs/{page}.md").read_text(encoding="utf-8"), re.M)
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    documented, offered = (
+        set(re.findall(r"--[a-z][a-z-]*", x)) for x in (" ".join(rows), capsys.readouterr().out)
+    )
+    assert documented == offered - {"--help"}
+
+
+def test_only_the_commands_print():
+    sources = [path for path in (ROOT / "seqmix").rglob("*.py") if path.parent.name != "cli"]
+    assert [path for path in sources if re.search(r"\bprint\(|tqdm", path.read_text(encoding="utf-8"))] == []

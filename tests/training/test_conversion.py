@@ -1,13 +1,13 @@
 """`seqmix convert` and `convert`, on byte-level models."""
 
+import logging
 import math
 import random
 import re
 import shutil
-import signal
-import subprocess
-import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,12 +17,15 @@ from benchmarks import conversion as benchmark
 from benchmarks.harness import results
 from seqmix import HybridConfig, HybridLM
 from seqmix.cli import main
+from seqmix.cli.console import Console
 from seqmix.training import loop
-from seqmix.training.checkpoints import Checkpoint, Checkpoints
+from seqmix.training.checkpoints import Checkpoint
 from seqmix.training.conversion import convert
 from seqmix.training.conversion.stages import Pair
 from seqmix.training.conversion.student import build_student
 from seqmix.training.corpus import Corpus
+from seqmix.training.folder import RunFolder
+from tests.training.support import files_in, weights_file
 
 SIZES = {"device": "cpu", "seq_len": 16, "batch_size": 8, "held_out": 512}
 SHORT = SIZES | {"match_steps": 3, "distil_steps": 3, "train_steps": 3, "checkpoint_every": 2}
@@ -41,10 +44,6 @@ def arguments(folder, out, *flags):
         *as_flags(SHORT),
         *flags,
     ]
-
-
-def weights_file(out):
-    return (out / "model.safetensors").read_bytes()
 
 
 def tiny_model(layer_types, **fields):
@@ -73,7 +72,9 @@ def unbroken(folder):
 def test_the_student_recovers_what_its_teacher_knew(to, folder, tmp_path, capsys):
     settings = SIZES | {"to": to, "batch_size": 32}  # With fewer rows, rounding decides the outcome.
     settings |= {"match_steps": 100, "distil_steps": 100, "match_lr": 1e-2, "distil_lr": 3e-3}
-    found = convert(folder / "teacher", [folder / "text"], tmp_path, **settings).perplexities
+    found = convert(
+        folder / "teacher", [folder / "text"], tmp_path, report=Console(), **settings
+    ).perplexities
     assert list(found) == ["teacher", "copied", "match", "distil"]
     assert found["copied"] > 1.2 * found["teacher"]
     assert found["match"] < found["copied"]
@@ -137,32 +138,22 @@ def test_the_losses_are_their_definitions():
     )
 
 
-def test_a_killed_command_resumes_to_the_unbroken_result(folder, unbroken, tmp_path):
-    script = (
-        "import os, signal, sys; from seqmix import cli; from seqmix.training.corpus import Corpus\n"
-        "sample = Corpus.sample\n"
-        "Corpus.sample = lambda *a: os.kill(os.getpid(), signal.SIGKILL) if a[3] == 6 else sample(*a)\n"
-        "cli.main(sys.argv[1:])"
-    )
-    killed = subprocess.run(
-        [sys.executable, "-c", script, *arguments(folder, tmp_path)],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-    )
-    assert (killed.returncode, Checkpoint.latest(tmp_path).step) == (-signal.SIGKILL, 5), killed.stderr
-    assert main(arguments(folder, tmp_path, "--resume")) == 0
-    assert weights_file(tmp_path) == weights_file(folder / "unbroken")
+def test_from_python_it_logs_and_does_not_print(folder, tmp_path, caplog, capsys):
+    with caplog.at_level(logging.INFO, "seqmix"):
+        convert(folder / "teacher", folder / "text", tmp_path, **SIZES, match_steps=1, distil_steps=0)
+    assert capsys.readouterr() == ("", "")
+    assert "match: held-out perplexity" in caplog.text
 
 
 def test_it_resumes_from_every_checkpoint(folder, unbroken, tmp_path, monkeypatch):
-    save, steps = Checkpoints.save, []
+    save, steps = RunFolder.save_checkpoint, []
 
-    def save_and_stop(self, step, *state):
-        save(self, step, *state)
-        steps.append(step)
+    def save_and_stop(self, *state, **record):
+        save(self, *state, **record)
+        steps.append(Checkpoint.latest(tmp_path).step)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Checkpoints, "save", save_and_stop)
+    monkeypatch.setattr(RunFolder, "save_checkpoint", save_and_stop)
     assert [main(arguments(folder, tmp_path, "--resume")) for _ in range(6)] == [130] * 6
     assert steps == [2, 3, 5, 6, 8, 9]
     resumed = convert(folder / "teacher", folder / "text", tmp_path, resume=True, **SHORT)
@@ -172,6 +163,8 @@ def test_it_resumes_from_every_checkpoint(folder, unbroken, tmp_path, monkeypatc
 
 def test_a_finished_conversion_can_be_given_its_last_stage(folder, unbroken, tmp_path):
     assert main(arguments(folder, tmp_path, "--train-steps=0", "--train-lr=1")) == 0
+    with mock.patch.object(loop, "held_out_loss", side_effect=KeyboardInterrupt):
+        assert main(arguments(folder, tmp_path, "--resume")) == 130  # the model is now of no checkpoint
     assert main(arguments(folder, tmp_path, "--resume")) == 0
     assert weights_file(tmp_path) == weights_file(folder / "unbroken")
 
@@ -185,13 +178,34 @@ def test_no_command_replaces_the_teacher_or_later_work(folder, unbroken, tmp_pat
 
     out = shutil.copytree(folder / "unbroken", tmp_path / "out")
     tiny_model(["rope"]).save(tmp_path / "teacher")
-    refuses("holds a different model", tmp_path / "teacher", "export", out, "--out", tmp_path / "teacher")
+    refuses(
+        "holds a model that is not the one in",
+        tmp_path / "teacher",
+        "export",
+        out,
+        "--out",
+        tmp_path / "teacher",
+    )
     refuses("holds another run", out, "export", folder / "unbroken", "--out", out)
     refuses("a run of `seqmix convert`", out, "train", "--text", folder / "text", "--out", out, "--resume")
     tuned = HybridLM.load(out)
     tuned.norm.weight.data += 1
     tuned.save(out)
-    refuses("not the one that its conversion ended with", out, *arguments(folder, out, "--resume"))
+    refuses("holds a model that is not the one in", out, *arguments(folder, out, "--resume"))
+    assert main(arguments(folder, out, "--overwrite")) == 0
+    assert weights_file(out) == weights_file(folder / "unbroken")
+
+
+@pytest.fixture(scope="module")
+def other_models(folder):
+    tiny_model(["rope", "deltanet"]).save(folder / "mixed")
+    tiny_model(["rope"], vocab_size=300).save(folder / "words")
+    teacher = HybridLM.load(folder / "teacher")
+    rescaled = HybridLM(replace(teacher.config, layer_types=[{"type": "rope", "rope_base": 99}]))
+    rescaled.load_state_dict(teacher.state_dict())
+    rescaled.save(folder / "rescaled")
+    teacher.norm.weight.data += 1
+    teacher.save(folder / "tuned")
 
 
 @pytest.mark.parametrize(
@@ -200,10 +214,12 @@ def test_no_command_replaces_the_teacher_or_later_work(folder, unbroken, tmp_pat
         ("teacher", "--out mixed", "mixed holds a model already"),
         ("teacher", "--out mixed --resume", "mixed holds a model already"),
         ("teacher", "--out teacher --resume", "teacher holds a run of `seqmix train`"),
-        ("teacher", "--out unbroken", "holds a conversion, at step 9; add --resume"),
+        ("teacher", "--out unbroken", "holds a finished run, at step 9; add --resume"),
         ("teacher", "--out unbroken --resume --match-steps 4", "was trained with --match-steps 3;"),
         ("teacher", "--out unbroken --resume --to path_fox --layers 1", "with --to path, --layers 0,1;"),
-        ("mixed", "--out unbroken --resume", "another MODEL"),
+        ("tuned", "--out unbroken --resume", "another MODEL"),
+        ("rescaled", "--out unbroken --resume", "another MODEL"),
+        ("teacher", "--batch-size 1000000000000", "GiB of memory, .* lower --batch-size"),
         ("teacher", "--out text", "text is not a folder"),
         ("teacher", "--out . --text .", "cannot hold both the text and the model"),
         ("teacher", "--to fox", "converted to path or path_fox, got 'fox'"),
@@ -219,18 +235,14 @@ def test_no_command_replaces_the_teacher_or_later_work(folder, unbroken, tmp_pat
     ],
 )
 def test_mistakes_are_explained_and_change_nothing(
-    model, flags, message, folder, unbroken, tmp_path, monkeypatch, capsys
+    model, flags, message, folder, unbroken, other_models, monkeypatch, capsys
 ):
-    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "here"))
+    monkeypatch.chdir(folder)
     monkeypatch.setattr(loop, "train", lambda *_, **__: pytest.fail("training began"))
-    tiny_model(["rope", "deltanet"]).save("mixed")
-    tiny_model(["rope"], vocab_size=300).save("words")
-    before = {path: path.stat().st_mtime_ns for path in Path().rglob("*")}
-    assert main(["convert", model, "--text=text", "--out=new", *as_flags(SHORT), *flags.split()]) == 1
-    assert re.search(f"^seqmix convert: error: .*{message}", capsys.readouterr().err)
-    assert {
-        path: path.stat().st_mtime_ns for path in Path().rglob("*") if path.is_file()
-    }.items() <= before.items()
+    before, text = files_in(folder), [] if "--text" in flags else ["--text=text"]
+    assert main(["convert", model, *text, "--out=new", *as_flags(SHORT), *flags.split()]) == 1
+    assert re.fullmatch(f"seqmix convert: error: .*{message}.*\n", capsys.readouterr().err)
+    assert files_in(folder) == before
     assert not Path("new").exists()
 
 
@@ -252,8 +264,7 @@ def test_bad_settings_are_named(settings, message, folder, tmp_path):
 
 @pytest.mark.parametrize("layers", ["", "1-0", "0,,1", "first", "-1"])
 def test_a_malformed_list_of_layers_is_refused(layers, folder, tmp_path, capsys):
-    with pytest.raises(SystemExit):
-        main(arguments(folder, tmp_path, f"--layers={layers}"))
+    assert main(arguments(folder, tmp_path, f"--layers={layers}")) == 1
     assert "must be indices and rising ranges" in capsys.readouterr().err
 
 

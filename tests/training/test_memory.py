@@ -42,5 +42,5 @@ def peak_memory(text, size, out):
 def test_a_gigabyte_needs_no_more_memory_than_ten_megabytes(name, tmp_path, request):
     if request.config.getoption("hypothesis_profile") != "long":
         pytest.skip("needs --hypothesis-profile=long")
-    small, large = (peak_memory(tmp_path / name, size, tmp_path / "model") for size in (10**7, 10**9))
+    small, large = (peak_memory(tmp_path / name, size, tmp_path / str(size)) for size in (10**7, 10**9))
     assert large < small + 50

@@ -1,13 +1,20 @@
 """Reading text, and splitting it."""
 
+import bz2
 import codecs
+import gzip
 import io
 import json
+import lzma
+import os
 import sysconfig
 import tracemalloc
+import zipfile
+from pathlib import Path
 
 import pytest
 import torch
+from fsspec.compression import compr
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -38,14 +45,14 @@ def read(path, **options):
     ],
 )
 def test_every_way_of_saving_gives_the_same_bytes(mark, encoding, line_end, tmp_path, monkeypatch):
-    monkeypatch.setattr(textfile, "_PIECE_BYTES", 7)  # so that pieces end inside characters and CRLFs
+    monkeypatch.setattr(textfile, "_PIECE_CHARACTERS", 7)  # so that pieces end inside CRLFs
     (tmp_path / "text").write_bytes(mark + (SAMPLE * 300).replace("\n", line_end).encode(encoding))
     assert read(tmp_path / "text") == (SAMPLE * 300).encode()
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_unmarked_utf_16_needs_no_latin_letters(encoding, tmp_path):
-    text = "Это простой текст\n"
+@pytest.mark.parametrize("text", ["Это простой текст\n", "一つ一つの言葉と意味を書きました\n"])
+def test_unmarked_utf_16_needs_no_latin_letters(encoding, text, tmp_path):
     (tmp_path / "text").write_bytes((text * 9).encode(encoding))
     assert read(tmp_path / "text") == (text * 9).encode()
 
@@ -67,7 +74,9 @@ def test_a_folder_gives_each_text_once_in_order_and_reports_the_rest(tmp_path):
     text = read_text([tmp_path], into := io.BytesIO())
     assert (into.getvalue(), text.num_files) == (b"one\ntwo\nthree\n", 3)
     for reason, words in zip(
-        text.skipped, ["logo.png is a binary", "old.txt is not UTF-8", "copy.txt repeats"], strict=True
+        text.skipped,
+        ["logo.png: it is a binary", "old.txt: it is not UTF-8", "copy.txt repeats"],
+        strict=True,
     ):
         assert words in reason
 
@@ -75,10 +84,11 @@ def test_a_folder_gives_each_text_once_in_order_and_reports_the_rest(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"fine\ncaf\xe9\n", "is not UTF-8 text: line 2 has the byte 0xe9; save it as UTF-8"),
+        (b"fine\ncaf\xe9\n", "is not UTF-8: line 2 has the byte 0xe9; save it as UTF-8"),
         pytest.param(b"fine\n" * 99_999 + b"caf\xc3", "line 100000 has the byte 0xc3", id="cut short"),
         (bytes(range(256)), "is a binary file"),
-        (("一つ一つの言葉と意味を書きました\n" * 9).encode("utf-16-be"), "if it is text, save it as UTF-8"),
+        (b"caf\xe9", "line 1 has the byte 0xe9"),  # which is valid UTF-16 too
+        ("言葉と意味\n".encode("shift-jis") * 9, "save it as UTF-8"),
         (bytes(64), "is a binary file"),
         (codecs.BOM_UTF8, "is empty"),
         (b" \r\n", "is empty"),
@@ -101,12 +111,83 @@ def test_json_lines_give_the_text_of_each_record(name, encoding, line_end, tmp_p
     assert read(tmp_path / name, text_field="body") == f"{SAMPLE}a\u2028b\nc\n{texts[-1]}\n".encode()
 
 
-@pytest.mark.parametrize("content", ['{"name": "one"}\n', '[{"text": "a"},\n{"text": "b"}]\n'])
+@pytest.mark.parametrize("content", ['{"name": "one"}\n', '[{"body": "a"},\n{"body": "b"}]\n', "// no\n"])
 def test_other_json_is_plain_text_and_is_named(content, tmp_path):
     (tmp_path / "a.json").write_text(content)
     (tmp_path / "b.json").write_text('{"text": "c"}')
     assert read(tmp_path) == f"{content}c\n".encode()
     assert read_text([tmp_path], io.BytesIO()).raw_json == [tmp_path / "a.json"]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_gives_the_text_of_each_record(indent, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"text": SAMPLE}, {"text": "b"}], indent=indent))
+    assert read(tmp_path / "a.json") == f"{SAMPLE}b\n".encode()
+
+
+def zstd(data):
+    with compr["zstd"](packed := io.BytesIO(), mode="wb") as file:
+        file.write(data)
+    return packed.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("ending", "compress"),
+    {"gz": gzip.compress, "zst": zstd, "bz2": bz2.compress, "XZ": lzma.compress}.items(),
+)
+@pytest.mark.parametrize("name", ["a[1].txt", "a.jsonl", "a.json"])
+def test_a_compressed_file_is_read_whole_or_refused(name, ending, compress, tmp_path):
+    content = SAMPLE if name.endswith("txt") else json.dumps({"text": SAMPLE}) + "\r\n"
+    path, packed = tmp_path / f"{name}.{ending}", compress(content.encode())
+    path.write_bytes(packed * 2)  # as `cat` joins them
+    assert read(path) == SAMPLE.encode() * 2
+    path.write_bytes((packed * 2)[:-9])
+    with pytest.raises(ValueError, match=r"cannot read .* ended before"):
+        read(path)
+
+
+def test_an_archive_is_not_taken_for_its_first_file(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.txt", SAMPLE)
+    with pytest.raises(ValueError, match="is a binary file"):
+        read(tmp_path / "a.zip")
+
+
+def test_parquet_gives_the_text_of_each_row(tmp_path):
+    pyarrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
+    path = tmp_path / "a.parquet"
+    parquet.write_table(pyarrow.table({"id": [1, 2, 3], "body": [SAMPLE, None, "b"]}), path, row_group_size=2)
+    assert read(path, text_field="body") == f"{SAMPLE}b\n".encode()
+    with pytest.raises(ValueError, match=r"row 1 has no field 'text'; choose from \['id', 'body'\]"):
+        read(path)
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs a path for a pipe")
+def test_a_pipe_is_read():
+    reader, writer = os.pipe()
+    os.write(writer, SAMPLE.encode())
+    os.close(writer)
+    assert read(Path(f"/dev/fd/{reader}")) == SAMPLE.encode()
+    os.close(reader)
+
+
+def test_linked_folders_are_read_once_and_other_links_are_named(tmp_path):
+    for name in ("texts/a.txt", "elsewhere/b.txt", "unrelated/c.txt"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(name)
+    links = {"linked": "../elsewhere", "twice": "../elsewhere", "up": "..", "gone": "no", "self": "self"}
+    for name, target in links.items():
+        (tmp_path / "texts" / name).symlink_to(target)
+    (tmp_path / "elsewhere/back").symlink_to("../texts")
+    text = read_text([tmp_path / "texts"], into := io.BytesIO())
+    assert into.getvalue() == b"texts/a.txt\nelsewhere/b.txt\n"
+    assert [Path(reason.split()[0]).name for reason in text.skipped] == [
+        "gone",
+        "self",
+        "up",
+        "back",
+        "twice",
+    ]
 
 
 def test_records_without_the_field_are_not_taken_for_plain_text(tmp_path):
@@ -127,7 +208,7 @@ def test_records_without_the_field_are_not_taken_for_plain_text(tmp_path):
 )
 def test_a_bad_record_is_named_by_its_line(line, message, tmp_path):
     (tmp_path / "a.jsonl").write_text(f'{{"text": "a"}}\n\n{line}\n')
-    with pytest.raises(ValueError, match=f"a.jsonl is not JSON Lines of text: line 3 {message}"):
+    with pytest.raises(ValueError, match=f"cannot read .*a.jsonl: line 3 {message}"):
         read(tmp_path / "a.jsonl")
     (tmp_path / "b.txt").write_text("b")
     assert read(tmp_path) == b"b\n"  # in a folder, none of the file is used
@@ -144,6 +225,8 @@ def test_a_run_does_not_read_its_own_output(tmp_path):
 def test_memory_holds_little_of_a_large_text(name, tmp_path):
     record = json.dumps({"text": "word " * 2000}) + "\n" * name.endswith("jsonl")
     (tmp_path / name).write_text(record * 3000)
+    (tmp_path / "small").write_text(SAMPLE)
+    read(tmp_path / "small")  # which imports the libraries
     tracemalloc.start()
     try:
         with scratch_file() as copy:

@@ -4,9 +4,9 @@ import hashlib
 import io
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,17 +18,24 @@ from seqmix.integrations.tokenizer import Tokenizer, holds_tokenizer
 from seqmix.layers.options import positive_int
 from seqmix.models import HybridLM, storage
 from seqmix.training import loop
-from seqmix.training.checkpoints import Checkpoint, Checkpoints
+from seqmix.training.checkpoints import Checkpoint
 from seqmix.training.conversion.settings import DTYPES, choose_settings
 from seqmix.training.conversion.stages import Pair, freeze
 from seqmix.training.conversion.student import build_student, choose_layers
 from seqmix.training.corpus import Corpus
-from seqmix.training.devices import describe_backends, pick_device
+from seqmix.training.devices import check_memory, describe_backends, pick_device
+from seqmix.training.folder import RunFolder, claim
 from seqmix.training.report import Report
-from seqmix.training.text import DEFAULT_FIELD, read_text, scratch_file
+from seqmix.training.text import DEFAULT_FIELD, filling, read_text, scratch_file
 from seqmix.training.vocabulary import Vocabulary, saved_vocabulary
 
 _Path = str | os.PathLike[str]
+
+# Stored digests of teachers cover these options in this order.
+_ROPE_OPTIONS = (
+    *("type", "rope_base", "rope_fraction", "rope_scaling"),
+    *("num_kv_heads", "window", "qk_norm", "norm_eps", "head_dim", "backend", "num_heads"),
+)
 
 
 @dataclass(frozen=True)
@@ -54,18 +61,22 @@ def convert(
     device: torch.device | str | None = None,
     checkpoint_every: int = loop.DEFAULT_CHECKPOINT_EVERY,
     resume: bool = False,
+    overwrite: bool = False,
+    report: Report | None = None,
     **settings: Any,
 ) -> Conversion:
-    """Convert a model's `rope` layers to PaTH, printing the progress. This is `seqmix convert`.
+    """Convert a model's `rope` layers to PaTH. This is `seqmix convert`.
 
     Args:
         model: A folder that `HybridLM.save` wrote, or a name or folder for `load_llama`.
         text: Files and folders to train on.
         out: The folder for the model, its tokenizer and the checkpoints.
-        text_field: The field that holds the text in JSON Lines.
+        text_field: The field that holds the text in JSON and parquet records.
         device: The default is a CUDA GPU if there is one, else the CPU.
         checkpoint_every: Steps between checkpoints. Each stage also ends with one.
         resume: Go on from the checkpoint in `out`, if there is one.
+        overwrite: Replace a model or a run that `out` holds.
+        report: Where the progress goes. The default logs it to the `seqmix` logger, at level INFO.
         settings: The command's other flags, with underscores: `to`, `layers` (a list of indices), `seq_len`,
             `batch_size`, `held_out`, `match_steps`, `distil_steps`, `train_steps`, `match_lr`, `distil_lr`,
             `train_lr`, `dtype` and `seed`.
@@ -76,17 +87,20 @@ def convert(
     chosen, out = choose_settings(ranks.device, settings), Path(out)
     plans, dtype = chosen.plans(positive_int("checkpoint_every", checkpoint_every)), DTYPES[chosen.dtype]
     paths = [Path(path) for path in ([text] if isinstance(text, str | os.PathLike) else text)]
-    _check_out(out, paths, resume)
+    if out.resolve() in [path.resolve() for path in paths if path.is_dir()]:
+        raise ValueError(f"{out} cannot hold both the text and the model; choose another folder")
+    report = report or Report()
 
-    with ExitStack() as files:
-        copy, tokens = (files.enter_context(scratch_file()) for _ in range(2))
+    with ExitStack() as stack:
+        folder = stack.enter_context(claim(out, ranks, command="convert", resume=resume, overwrite=overwrite))
+        copy, tokens = (stack.enter_context(scratch_file()) for _ in range(2))
         source = read_text(paths, copy, text_field, [out])
         teacher, vocabulary = _load_teacher(model)
         layers = choose_layers(teacher.config, chosen.layers)
-        encoded = vocabulary.encode_file(copy, tokens)
+        with filling(tokens):
+            encoded = vocabulary.encode_file(copy, tokens)
         encoded.seek(0)
         of_tokens = hashlib.file_digest(cast(io.BufferedIOBase, encoded), "sha256").hexdigest()
-        digests = {"teacher": _digest(teacher), "text": source.digest, "tokens": of_tokens}
         corpus = Corpus(
             encoded,
             chosen.seq_len,
@@ -94,23 +108,33 @@ def convert(
             dtype=vocabulary.dtype,
             start_token=vocabulary.start_token,
         )
+        # A converted layer saves at least its input, q and its output for the backward pass.
+        saved = 3 * dtype.itemsize * teacher.config.hidden_size * len(layers)
+        check_memory(
+            ranks.device, chosen.batch_size * chosen.seq_len * saved, flags="--batch-size or --seq-len"
+        )
         student = build_student(teacher, chosen.to, layers, chosen.seed)
         backends = describe_backends(student, ranks.device, dtype)
-        stored = asdict(chosen) | digests
+        stored = asdict(chosen) | {"text": source.digest, "tokens": of_tokens}
         stored |= {"layers": ",".join(map(str, layers)), "steps": sum(plan.steps for plan in plans)}
-        checkpoints = Checkpoints(out, student.config, stored, ranks)
-        start = _starting_point(checkpoints, plans)
-        if start is None or not holds_tokenizer(out):
+        if folder.start:
+            _check_same_run(folder.start, stored, plans, teacher, student, layers)
+        stored["teacher"] = _teacher_digest(teacher, student.config.to_dict(), layers)
+        if folder.start is None or not holds_tokenizer(out):
             vocabulary.save(out)  # now, so that an exported checkpoint has it too
 
-        report = Report(ranks)
         report.text(source, corpus, "your text")
-        report.conversion(str(model), student, len(layers), chosen.to, plans, corpus)
-        report.machine(backends, dtype=dtype)
-        report.output(out, resume, start)
+        parameters = sum(parameter.numel() for parameter in student.parameters())
+        converted = f"{len(layers)} of {student.config.num_layers} layers to {chosen.to}"
+        report.say("model", f"{model}, {converted}, {parameters:,} parameters")
+        steps = ", ".join(f"{plan.steps:,} to {plan.name}" for plan in plans)
+        report.say("plan", f"steps of {chosen.batch_size} x {corpus.seq_len} {corpus.unit}: {steps}")
+        report.machine(ranks, dtype, backends)
+        report.output(folder, resume)
         pair = Pair(freeze(teacher, dtype).to(ranks.device), student.to(ranks.device), layers)
-        perplexities = _run_stages(pair, corpus, plans, checkpoints, start, report)
-    student.requires_grad_().save(out)
+        with folder.naming_what_is_kept("rate for that stage"):
+            perplexities = _run_stages(pair, corpus, plans, folder, stored, report)
+        folder.save_model(student.config, student.requires_grad_().state_dict())
     report.say("saved", str(out))
     return Conversion(student, perplexities)
 
@@ -119,45 +143,57 @@ def _run_stages(
     pair: Pair,
     corpus: Corpus,
     plans: Sequence[loop.Plan],
-    checkpoints: Checkpoints,
-    start: Checkpoint | None,
+    folder: RunFolder,
+    settings: Mapping[str, Any],
     report: Report,
 ) -> dict[str, float]:
-    """Steps are numbered through all the stages. Return the perplexities, those from before `start` too."""
-    ranks, results = checkpoints.ranks, dict(start.results if start else {})
+    """Steps are numbered through all the stages. Return the perplexities, those from before a resume too."""
+    ranks, start = folder.ranks, folder.start
+    results = dict(start.results if start else {})
 
     def score(name: str, model: HybridLM, plan: loop.Plan | None = None, speed: float | None = None) -> None:
         if name not in results:
             loss = loop.held_out_loss(model, corpus, plans[0].batch_size, ranks, plans[0].dtype)
             results[name] = math.exp(min(loss, 700))
-        tokens = plan.steps * plan.batch_size * corpus.seq_len if plan else None
-        report.perplexity(name, results, tokens, speed)
+        line = f"held-out perplexity {results[name]:,.3f}"
+        if name != "teacher":
+            line += f", {results[name] / results['teacher']:,.3f} times the teacher's"
+        if plan:
+            line += f", after {plan.steps * plan.batch_size * corpus.seq_len:,} tokens"
+        report.say(name, f"{line} at {speed:,.0f} a second" if speed else line)
 
     def run_stage(plan: loop.Plan) -> None:
         done = max(start.step - plan.earlier_steps, 0) if start else 0
         if done >= plan.steps:
             return score(plan.name, pair.student, plan)
-        optimizer = pair.begin(plan)
+        student, optimizer = pair.student, pair.begin(plan)
         if start and done:
-            start.restore(pair.student, optimizer)
+            start.restore(student, optimizer)
+
+        def save(step: int) -> None:
+            step += plan.earlier_steps
+            folder.save_checkpoint(
+                step, student, optimizer, config=student.config, settings=settings, results=results
+            )
 
         def checkpoint(step: int, loss: float) -> None:
-            checkpoints.save(plan.earlier_steps + step, pair.student, optimizer, results)
+            save(step)
             report.say("checkpoint", f"step {plan.earlier_steps + step:,}, {plan.name} loss {loss:.4f}")
 
-        objective = pair.objective(plan.name)
-        speed = loop.train(
-            pair.student,
-            optimizer,
-            corpus,
-            plan,
-            ranks,
-            done=done,
-            checkpoint=checkpoint,
-            objective=objective,
-        )
-        score(plan.name, pair.student, plan, speed)
-        checkpoints.save(plan.earlier_steps + plan.steps, pair.student, optimizer, results)
+        with report.progress(plan, done) as progress:
+            speed = loop.train(
+                student,
+                optimizer,
+                corpus,
+                plan,
+                ranks,
+                done=done,
+                checkpoint=checkpoint,
+                progress=progress,
+                objective=pair.objective(plan.name),
+            )
+        score(plan.name, student, plan, speed)
+        save(plan.steps)
 
     if start:
         start.restore(pair.student)
@@ -169,36 +205,20 @@ def _run_stages(
     return results
 
 
-def _check_out(out: Path, text: Sequence[Path], resume: bool) -> None:
-    """A conversion never replaces a model but its own: that might be its teacher."""
-    storage.check_destination(out)
-    if out.resolve() in [path.resolve() for path in text]:
-        raise ValueError(f"{out} cannot hold both the text and the model; choose another folder")
-    found = Checkpoint.latest(out)
-    if found and "teacher" not in found.settings:
-        raise FileExistsError(f"{out} holds a run of `seqmix train`; choose another folder")
-    if found and not resume:
-        raise FileExistsError(
-            f"{out} holds a conversion, at step {found.step:,}; add --resume to go on with it, "
-            "or choose another folder"
-        )
-    if not found and storage.holds_model(out):
-        raise FileExistsError(f"{out} holds a model already; choose another folder")
-    is_saved = found and found.is_final and storage.holds_model(out)
-    if found and is_saved and _digest(HybridLM.load(out)) != _digest(found.to_model()):
-        raise FileExistsError(
-            f"the model in {out} is not the one that its conversion ended with, and would be replaced; "
-            f"move its {storage.CONFIG} and weights elsewhere first"
-        )
-
-
-def _starting_point(checkpoints: Checkpoints, plans: Sequence[loop.Plan]) -> Checkpoint | None:
+def _check_same_run(
+    start: Checkpoint,
+    settings: Mapping[str, Any],
+    plans: Sequence[loop.Plan],
+    teacher: HybridLM,
+    student: HybridLM,
+    layers: Sequence[int],
+) -> None:
     """The steps and the rate of a stage that has not begun may differ from the stored ones."""
-    found = Checkpoint.latest(checkpoints.out)
-    ahead = [plan.name for plan in plans if found and plan.earlier_steps >= found.step]
+    ahead = [plan.name for plan in plans if plan.earlier_steps >= start.step]
     free = {"steps", *(f"{stage}_{name}" for stage in ahead for name in ("steps", "lr"))}
-    settled = {name: value for name, value in checkpoints.settings.items() if name not in free}
-    return replace(checkpoints, settings=settled).starting_point(resume=True)
+    start.check_same_run({name: value for name, value in settings.items() if name not in free})
+    is_alike = start.config == student.config
+    start.check_same_run({"teacher": is_alike and _teacher_digest(teacher, start.stored_config, layers)})
 
 
 def _load_teacher(source: _Path) -> tuple[HybridLM, Vocabulary]:
@@ -210,8 +230,15 @@ def _load_teacher(source: _Path) -> tuple[HybridLM, Vocabulary]:
     return teacher, Tokenizer(source, teacher.config.vocab_size)
 
 
-def _digest(model: HybridLM) -> str:
-    digest = hashlib.sha256(repr(model.config.to_dict()).encode())
-    for tensor in model.state_dict().values():
+def _teacher_digest(teacher: HybridLM, student_config: Mapping[str, Any], layers: Sequence[int]) -> str:
+    """Of its config and weights.
+
+    The config is spelt as the student's was when it was stored, so that a new key does not change the digest.
+    """
+    specs = list(student_config["mixer_types"])
+    for index in layers:
+        specs[index] = {name: teacher.config.mixer_types[index][name] for name in _ROPE_OPTIONS}
+    digest = hashlib.sha256(repr({**student_config, "mixer_types": specs}).encode())
+    for tensor in teacher.state_dict().values():
         digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

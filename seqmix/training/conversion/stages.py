@@ -76,7 +76,7 @@ class Pair:
 
 
 def freeze(teacher: HybridLM, dtype: torch.dtype) -> HybridLM:
-    """Cast once the matrices that autocast would cast at every step. The stream stays in float32."""
+    """Cast once the matrices that autocast would cast at every step. The residual stream stays in float32."""
     teacher.requires_grad_(False).float()
     for module in teacher.modules():
         if isinstance(module, nn.Linear):

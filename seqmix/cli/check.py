@@ -5,23 +5,30 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from importlib import metadata
-from typing import NamedTuple
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import torch
 from tqdm import tqdm
 
+from seqmix.cli.flags import Count, Device, Repeated, blaming, default, flat
 from seqmix.ops.backends import HEAD_LIMITS, resolve_backend
 from seqmix.testing.cases import DTYPES, OPS, Case, Finding, select
-from seqmix.training.devices import pick_device
-from seqmix.training.failures import CommandError
-from seqmix.training.report import device_name
+from seqmix.training.devices import device_name, pick_device
 
 # The kernels fill every head up to one of these. The torch backend treats all sizes alike.
 GPU_HEAD_SIZES, CPU_HEAD_SIZES = (64, 128, 256), (32,)
 
+_MAX_HEAD_SIZE = 4096
 _MAX_PROCESSES = 16
 _BYTES_A_PROCESS = 3 * 2**30
+
+if TYPE_CHECKING:
+    _Op = str
+    _Dtype = str
+else:
+    _Op, _Dtype = Literal[*OPS], Literal[*DTYPES]
 
 
 class Outcome(NamedTuple):
@@ -36,52 +43,62 @@ class Outcome(NamedTuple):
         return [f"{found.result} ({found.layout}) {_against_budget(found)}" for found in missed]
 
 
-def run(
-    *,
-    device: str | None,
-    ops: Sequence[str] | None,
-    dtypes: Sequence[str] | None,
-    head_sizes: Sequence[int] | None,
-    processes: int | None,
-) -> None:
-    """Check the chosen cases, by default all, and raise `CommandError` if any fails."""
-    target, backend = _target(device)
-    on_gpu = target.type == "cuda"
-    precisions = [name for name in dtypes or DTYPES if on_gpu or name != "tf32"]
-    cases = select(ops or OPS, precisions, head_sizes or (GPU_HEAD_SIZES if on_gpu else CPU_HEAD_SIZES))
-    if not cases:
-        limits = " and ".join(f"{limit} for {op}" for op, limit in HEAD_LIMITS.items())
-        raise CommandError(f"nothing to check: head sizes go up to {limits}; tf32 needs those ops and a GPU")
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """Compare every kernel that this device would use with float64."""
 
-    versions = f"torch {torch.__version__}" + (f", triton {metadata.version('triton')}" if on_gpu else "")
-    print(f"{device_name(target)}, {versions}: the {backend} backend against float64", flush=True)
-    outcomes = _run_all(cases, target, backend, processes or _default_processes(target))
-    print(_table(outcomes))
-    for case, outcome in outcomes.items():
-        for problem in outcome.problems:
-            print(f"{' '.join(label for label in case.labels() if label != '-')}: {problem}")
-    if failures := sum(bool(outcome.problems) for outcome in outcomes.values()):
-        raise CommandError(f"{failures} of {len(cases)} cases failed")
-    print(f"all {len(cases)} cases are within budget")
+    device: Device = None
+    op: Annotated[Repeated[_Op], default("all")] = ()
+    dtype: Annotated[Repeated[_Dtype], default("all")] = ()
+    head_size: Annotated[Repeated[Count], default("64 128 256; on a CPU 32")] = ()
+    """For keys and values, in every pairing."""
+    processes: Annotated[Count | None, default("as many as fit")] = None
+    """Cases to run at once."""
+
+    def run(self) -> None:
+        target, backend = _target(self.device)
+        on_gpu = target.type == "cuda"
+        precisions = [name for name in flat(self.dtype) or DTYPES if on_gpu or name != "tf32"]
+        head_sizes = flat(self.head_size) or (GPU_HEAD_SIZES if on_gpu else CPU_HEAD_SIZES)
+        if max(head_sizes) > _MAX_HEAD_SIZE:
+            raise ValueError(f"--head-size must be at most {_MAX_HEAD_SIZE:,}, got {max(head_sizes):,}")
+        cases = select(flat(self.op) or OPS, precisions, head_sizes)
+        if not cases:
+            limits = " and ".join(f"{limit} for {op}" for op, limit in HEAD_LIMITS.items())
+            raise ValueError(
+                f"nothing to check: head sizes go up to {limits}; tf32 needs those ops and a GPU"
+            )
+
+        versions = f"torch {torch.__version__}" + (
+            f", triton {import_module('triton').__version__}" if on_gpu else ""
+        )
+        print(f"{device_name(target)}, {versions}: the {backend} backend against float64", flush=True)
+        outcomes = _run_all(cases, target, backend, self.processes or _default_processes(target))
+        print(_table(outcomes))
+        for case, outcome in outcomes.items():
+            for problem in outcome.problems:
+                print(f"{' '.join(label for label in case.labels() if label != '-')}: {problem}")
+        if failures := sum(bool(outcome.problems) for outcome in outcomes.values()):
+            raise ValueError(f"{failures} of {len(cases)} cases failed")
+        print(f"all {len(cases)} cases are within budget")
 
 
 def _target(name: str | None) -> tuple[torch.device, str]:
     """The device, and the backend to check on it."""
-    try:
+    with blaming("--device"):
         device = pick_device(name)
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"only a CPU or a CUDA GPU can be checked, got {name!r}")
         wanted = "triton" if device.type == "cuda" else "torch"
         return device, resolve_backend(wanted, OPS[0], device, torch.float16, GPU_HEAD_SIZES[0])
-    except ValueError as error:
-        raise CommandError(f"--device: {error}") from error
 
 
 def _default_processes(device: torch.device) -> int:
     if device.type != "cuda":
         return 1
     fitting = torch.cuda.get_device_properties(device).total_memory // _BYTES_A_PROCESS
-    return max(min(len(os.sched_getaffinity(0)), fitting, _MAX_PROCESSES), 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min(cores, fitting, _MAX_PROCESSES), 1)
 
 
 def _run_all(cases: list[Case], device: torch.device, backend: str, processes: int) -> dict[Case, Outcome]:

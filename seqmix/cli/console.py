@@ -1,16 +1,50 @@
-"""Text from a model, as it is produced."""
+"""Printing: a run's report, and text from a model as it is produced."""
 
 import sys
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
+from tqdm import tqdm
 
 from seqmix.models import HybridLM, generation
 from seqmix.training import loop
+from seqmix.training.report import Report
 from seqmix.training.vocabulary import Vocabulary
 
 DEFAULT_TEMPERATURE = 0.8
+
+
+@dataclass(frozen=True)
+class Console(Report):
+    """Labelled lines on standard output, and a progress bar on standard error."""
+
+    is_silent: bool = False  # as are all ranks but the leader
+
+    def say(self, label: str, value: str) -> None:
+        if not self.is_silent:
+            with tqdm.external_write_mode():
+                _show(f"{label + ':':<15}{value}\n")
+
+    @contextmanager
+    def progress(self, plan: loop.Plan, done: int) -> Iterator[Callable[[float], None]]:
+        with tqdm(
+            initial=done,
+            total=plan.steps,
+            desc=plan.name,
+            unit="step",
+            mininterval=0.5,
+            dynamic_ncols=True,
+            disable=self.is_silent,
+        ) as bar:
+
+            def advance(loss: float) -> None:
+                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+                bar.update()
+
+            yield advance
 
 
 def print_continuation(
@@ -46,7 +80,10 @@ def _tokens(
 
 
 def _show(text: str) -> None:
-    """A model may draw any byte, so control codes and what the terminal cannot encode are replaced."""
+    """A model may draw any byte, and a file may have any name.
+
+    So control codes and what the terminal cannot encode are replaced.
+    """
     text = "".join("\ufffd" if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, errors="replace").decode(encoding), end="", flush=True)

@@ -1,0 +1,184 @@
+"""The folder that a command writes to: which it is, its lock, and what may be replaced there."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from seqmix.distributed.ranks import Ranks
+from seqmix.models import HybridConfig, HybridLM, storage
+from seqmix.training.checkpoints import FOLDER, Checkpoint, file_digest, write_checkpoint
+
+DEFAULT_OUT = Path("runs/model")
+
+_LOCK = ".lock"
+_WAY_OUT = "choose another folder, or add --overwrite to replace it"
+
+
+@dataclass
+class RunFolder:
+    """A locked folder that a run may write to. Every rank must call each method.
+
+    Attributes:
+        start: The verified checkpoint that the run goes on from.
+        latest: That one's path, or that of the last that the run has written.
+        replaces: The digest of the model that is there, which the run may replace.
+    """
+
+    path: Path
+    ranks: Ranks
+    start: Checkpoint | None
+    latest: Path | None
+    replaces: str | None
+
+    def save_checkpoint(
+        self,
+        step: int,
+        model: nn.Module,
+        optimizer: Optimizer,
+        *,
+        config: HybridConfig,
+        settings: Mapping[str, Any],
+        results: Mapping[str, float] | None = None,
+    ) -> None:
+        record: dict[str, Any] = {"settings": settings, "results": results or {}, "config": config.to_dict()}
+        record |= {"replaces": self.replaces} if self.replaces and step < settings["steps"] else {}
+        write_checkpoint(self.path, step, model, optimizer, record=record, ranks=self.ranks)
+        self.latest = self.path / FOLDER / f"step-{step}"
+
+    def save_model(self, config: HybridConfig, weights: Mapping[str, Tensor]) -> None:
+        """Only the leader's `weights` are read."""
+
+        def save() -> None:
+            if _model_digest(self.path) not in (None, self.replaces):  # `HybridLM.save` takes no lock
+                raise FileExistsError(
+                    f"a model was saved in {self.path} during this run, and is kept; "
+                    f"get this run's with: seqmix export {self.path} --out DIR"
+                )
+            storage.write_model(self.path, config, weights)
+
+        self.ranks.on_leader(save)
+
+    @contextmanager
+    def naming_what_is_kept(self, rate: str) -> Iterator[None]:
+        """Add to the error of a run that diverges."""
+        try:
+            yield
+        except FloatingPointError as error:
+            outcome = f"{self.latest} is kept" if self.latest else "Nothing was saved"
+            raise FloatingPointError(f"{error}; try a lower {rate}. {outcome}.") from error
+
+
+@contextmanager
+def claim(
+    out: Path | None, ranks: Ranks, *, command: str, resume: bool, overwrite: bool
+) -> Iterator[RunFolder]:
+    """Lock `out`, or for None the next free default folder. Raise if the run would replace other work."""
+    with ExitStack() as stack:
+        path = ranks.on_leader(lambda: stack.enter_context(locked(out) if out else _next_free()))
+        start = None if overwrite and not resume else Checkpoint.latest(path)
+        if not ranks.agree(start and start.step):
+            raise ValueError(f"the ranks find different checkpoints in {path}; they must share the folder")
+        if start and not resume:
+            state = "a finished" if start.is_final else "an unfinished"
+            hint = "add --resume to go on with it, " if start.command == command else ""
+            raise FileExistsError(f"{path} holds {state} run, at step {start.step:,}; {hint}{_WAY_OUT}")
+        if start and start.command != command:
+            raise FileExistsError(f"{path} holds a run of `seqmix {start.command}`; choose another folder")
+        if start:
+            start.verify(ranks)
+        digest = ranks.on_leader(lambda: _model_digest(path))
+        if not (overwrite or (start and digest and start.replaces == digest)):
+            check_no_other_model(path, start)
+        yield RunFolder(path, ranks, start, start.path if start else None, digest)
+
+
+def check_no_other_model(folder: Path, checkpoint: Checkpoint | None) -> None:
+    """Raise if `folder` holds a model, unless it is `checkpoint`'s to the last bit."""
+    if not storage.holds_any_model(folder):
+        return
+    if checkpoint is None:
+        raise FileExistsError(f"{folder} holds a model already, which is kept; {_WAY_OUT}")
+    with suppress(OSError, ValueError):
+        if storage.read_config(folder).to_dict() == checkpoint.config.to_dict():
+            saved, own = HybridLM.load(folder).state_dict(), checkpoint.to_model().state_dict()
+            if all(x.dtype == own[name].dtype and torch.equal(x, own[name]) for name, x in saved.items()):
+                return
+    raise FileExistsError(
+        f"{folder} holds a model that is not the one in {checkpoint.path}, and it is kept; "
+        "move it elsewhere, or add --overwrite to replace it"
+    )
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[Path]:
+    """Keep other commands out of `folder`. If nothing is written there, no trace is left."""
+    for path in (folder, folder / FOLDER):
+        storage.check_destination(path)
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = filelock.FileLock(folder / _LOCK).acquire(timeout=0)
+    except filelock.Timeout:
+        raise BlockingIOError(f"another run is writing to {folder}; wait, or choose another folder") from None
+    except OSError as error:
+        raise PermissionError(f"cannot save in {folder}: it is not writable ({error.strerror})") from error
+    try:
+        with held:
+            try:
+                yield folder
+            finally:
+                with suppress(OSError):  # on Windows, filelock removes it
+                    (folder / _LOCK).unlink()
+    finally:
+        with suppress(OSError):
+            for path in created:
+                path.rmdir()
+
+
+@contextmanager
+def _next_free() -> Iterator[Path]:
+    with ExitStack() as stack:
+        for number in itertools.count(1):
+            path = Path(f"{DEFAULT_OUT}-{number}") if number > 1 else DEFAULT_OUT
+            if not os.path.lexists(path) or (path.is_dir() and set(os.listdir(path)) <= {_LOCK}):
+                with suppress(BlockingIOError):
+                    stack.enter_context(locked(path))
+                    break
+        yield path
+
+
+def default_folders() -> list[Path]:
+    paths = DEFAULT_OUT.parent.glob(f"{DEFAULT_OUT.name}*")
+    return [path for path in paths if re.fullmatch(rf"{DEFAULT_OUT.name}(-\d+)?", path.name)]
+
+
+def run_to_resume(settings: Mapping[str, Any]) -> Path | None:
+    """Of the default folders, the latest whose run has these `settings`.
+
+    Failing that, the latest of all if it is unfinished: a flag was probably forgotten, and will be named.
+    """
+    found = [run for run in map(Checkpoint.latest, default_folders()) if run and run.command == "train"]
+    found.sort(key=lambda run: run.path.stat().st_mtime_ns, reverse=True)
+    same = [run for run in found if not run.differences(settings)]
+    chosen = same or [run for run in found[:1] if not run.is_final]
+    return chosen[0].path.parents[1] if chosen else None
+
+
+def written_in(out: Path) -> list[Path]:
+    """What `seqmix train` writes into its folder."""
+    return [out / name for name in (storage.CONFIG, storage.WEIGHTS, FOLDER)]
+
+
+def _model_digest(folder: Path) -> str | None:
+    files = sorted([*folder.glob(storage.CONFIG), *folder.glob("model*.safetensors")])
+    return " ".join(map(file_digest, files)) or None
