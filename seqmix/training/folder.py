@@ -109,7 +109,8 @@ def check_no_other_model(folder: Path, checkpoint: Checkpoint | None) -> None:
     if checkpoint is None:
         raise FileExistsError(f"{folder} holds a model already, which is kept; {_WAY_OUT}")
     with suppress(OSError, ValueError):
-        if storage.read_config(folder).to_dict() == checkpoint.config.to_dict():
+        untyped = {"dtype": None, "torch_dtype": None}  # a save sets these keys from the weights
+        if storage.read_config(folder).to_dict() | untyped == checkpoint.config.to_dict() | untyped:
             saved, own = HybridLM.load(folder).state_dict(), checkpoint.to_model().state_dict()
             if all(x.dtype == own[name].dtype and torch.equal(x, own[name]) for name, x in saved.items()):
                 return

@@ -23,7 +23,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_it_learns_reports_and_saves(text, tmp_path, device, capsys):
-    flags = f"--device {device} --hidden-size 32 --num-layers 4 --seq-len 32 --batch-size 8 --steps 40 --lr 2e-2"
+    flags = (
+        f"--device {device} --hidden-size 32 --num-layers 4 --seq-len 32 --batch-size 8 --steps 40 --lr 2e-2"
+    )
     assert train(text, tmp_path / "model", flags) == 0
     out, err = capsys.readouterr()
     nats, bits = map(float, re.search(r"held-out loss: +(\S+) nats a byte, (\S+) bits a byte", out).groups())

@@ -121,6 +121,12 @@ def test_a_runs_own_model_does_not_stop_it():
     assert same_weights("unfinished", "new") and same_weights("copy", "new")
 
 
+def test_a_conversion_knows_its_own_model_whatever_dtype_its_teachers_config_names():
+    config = Path("finished/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": "bfloat16"}))
+    assert seqmix(f"{CONVERT} --out out") == seqmix(f"{CONVERT} --out out --resume") == 0
+
+
 def test_overwriting_loses_nothing_until_it_has_something_better_and_can_be_resumed(refuses):
     before = files_in(Path("new"))
     assert seqmix(f"{TRAIN} --out new --overwrite --lr 1e30 --checkpoint-every 9") == 1
