@@ -21,7 +21,7 @@ from benchmarks.kernels.problem import Problem
 from benchmarks.kernels.rows import ROWS, select
 from benchmarks.kernels.sides import SIDES, Sdpa, Seqmix
 from benchmarks.layers.suite import LAYERS, LayerProblem
-from seqmix.layers.convolution import ShortConvolution
+from seqmix.layers import ShortConvolution
 
 CPU = torch.device("cpu")
 SETTINGS = run.Settings(device="cpu")

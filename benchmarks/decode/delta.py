@@ -7,7 +7,7 @@ from torch import Tensor
 
 from benchmarks.decode.driving import CachedOp, Shape, checked, cut, graph_us
 from benchmarks.harness.results import Record
-from seqmix.layers.context import CachedContext
+from seqmix.layers import MixContext
 from seqmix.ops.state import DecodeMetadata
 from seqmix.testing import accuracy
 from seqmix.testing.accuracy import Tensors
@@ -25,16 +25,16 @@ def step(shape: Shape) -> Record:
     error = checked(_error(out, x), LIMIT)
 
     token, cache = cut(x, 0, 1), cached.cache
-    feed = DecodeMetadata(cache._marks, 1, None, 0, 2**20, cache._memories)
+    decode = DecodeMetadata(cache._seqlens, 1, None, 0, 2**20, cache._states)
 
     def kernel_alone() -> Tensor:
-        feed.recalled = 0
-        return CachedContext(feed, "delta_rule").delta_rule(**token, normalize_qk=True)
+        decode.recalled.clear()
+        return MixContext(token["v"].shape, device, decode=decode).delta_rule(**token, normalize_qk=True)
 
     return {
         "us": graph_us(kernel_alone, shape.steps, device),
         "with_counting_us": graph_us(partial(cached, token, normalize_qk=True), shape.steps, device),
-        "bytes_moved": 2 * cache._memories[0].state.nbytes,
+        "bytes_moved": 2 * cache._states.flat()["delta_rule0.state"].nbytes,
         "error": error,
     }
 

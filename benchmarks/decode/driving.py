@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from benchmarks.harness import timing
 from benchmarks.harness.results import Record
 from seqmix.layers import Cache, MixContext
-from seqmix.layers.context import CachedContext
 from seqmix.models.generation import GraphedStep
 from seqmix.testing.accuracy import Tensors
 
@@ -45,15 +44,15 @@ class CachedOp:
 
     def __init__(self, op: str, batch: int, max_length: int | None = None) -> None:
         self.op, self._owner = op, nn.Module()
-        self.cache = Cache(self._owner, batch, max_length, max_rollback=0)
+        self.cache = Cache(self._owner, batch, max_length=max_length)
 
     def __call__(self, inputs: Tensors, **options: Any) -> Tensor:
         return self.run(lambda context: getattr(context, self.op)(**inputs, **options), inputs["v"])
 
     def run(self, mix: Callable[[MixContext], Tensor], like: Tensor) -> Tensor:
         """One cached call on as many rows and tokens as `like` has."""
-        with torch.no_grad(), self.cache._feeding(self._owner, like, None) as feed:
-            return mix(CachedContext(feed, self.op))
+        with torch.no_grad(), self.cache._feeding(self._owner, like, None) as decode:
+            return mix(MixContext(like.shape, like.device, decode=decode))
 
 
 def cut(inputs: Tensors, start: int, stop: int) -> Tensors:
@@ -61,7 +60,7 @@ def cut(inputs: Tensors, start: int, stop: int) -> Tensors:
 
 
 def cache_bytes(cache: Cache) -> int:
-    return sum(x.nbytes for memory in cache._memories for x in memory if x is not None)
+    return sum(x.nbytes for x in cache._states.flat().values())
 
 
 def replayer(call: Callable[[], Any], device: torch.device) -> Callable[[], Any]:

@@ -58,9 +58,8 @@ def step(context: int, shape: Shape) -> Record:
 def _exact_last_head(layer: PaTHAttention, heads: accuracy.Tensors) -> Tensor:
     """Float64 attention on the w of the uncached convolution."""
     x = {name: tensor[-1:, :, -1:].double() for name, tensor in heads.items()}
-    x["w"] = layer.w_conv1d(heads["w"][-1:], MixContext(), layer.backend, unit_length=True)[
-        :, :, -1:
-    ].double()
+    w = heads["w"][-1:]
+    x["w"] = layer.w_conv1d(w, MixContext(w.shape, w.device), unit_length=True)[:, :, -1:].double()
     return ops.path_attention(**x, backend="torch")
 
 
@@ -105,10 +104,10 @@ def fla_layer(context: int, shape: Shape) -> Record:
     layer, cache, x = _prefilled(context, shape)
     peer = Peer(layer.hidden_size, shape.heads, layer_idx=0).to(device, torch.bfloat16).eval()
     peer.load_state_dict(layer.state_dict())
-    memory = cache._memories[-1]
-    keys = memory.keys[:, :, :context] * memory.sizes[:, :, :context, None]
+    state = cache._states.tensors["path_attention0"]
+    keys = state["keys"][:, :, :context] * state["sizes"][:, :, :context, None]
     past = _PeerCache(
-        attn_state=tuple(t.bfloat16().transpose(1, 2).flatten(2) for t in (keys, memory.v[:, :, :context])),
+        attn_state=tuple(t.bfloat16().transpose(1, 2).flatten(2) for t in (keys, state["v"][:, :, :context])),
         conv_state=layer.w_proj(x[:, context - layer.w_conv1d.weight.shape[-1] : context]).mT.contiguous(),
     )
     del keys

@@ -82,11 +82,15 @@ def _mix(name: str, shape: Shape) -> Side:
     """A layer's step along time, without its projections."""
     layer, inputs, _ = _layer(name, shape)
     with torch.no_grad():
-        heads = layer.project_in(inputs["x"], MixContext())
+        heads = layer.project_in(inputs["x"], _context(layer, inputs["x"]))
     if isinstance(layer, StreamMixer):
         heads["stream"] = 0.1 * torch.randn_like(layer.start_stream(inputs["x"]))
-    call = Call(lambda **heads: layer.mix(heads, MixContext()))
+    call = Call(lambda **heads: layer.mix(heads, _context(layer, heads["v"])))
     return Side(call, heads, call)
+
+
+def _context(layer: SequenceMixer, like: Tensor) -> MixContext:
+    return MixContext(like.shape, like.device, layer.backend)
 
 
 def rope_layers(shape: Shape) -> tuple[Side, Side]:

@@ -73,7 +73,7 @@ def _tokens(
 ) -> Iterator[int]:
     yield from prompt
     input_ids = torch.tensor([prompt], device=model.lm_head.weight.device)
-    for token in generation.stream(model, input_ids, None, max_new_tokens, sampler):
+    for token in generation.generate_tokens(model, input_ids, None, max_new_tokens, sampler):
         if int(token) in ends:
             return
         yield int(token)

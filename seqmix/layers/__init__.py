@@ -1,15 +1,17 @@
-"""Sequence-mixing layers: `[batch, time, hidden]` in, the same out."""
+"""Sequence-mixing layers, `[batch, time, hidden]` in and out, and the parts that they are written with.
 
-from seqmix.layers.alibi import ALiBiAttention
+The types are in attention.py, path.py, tape.py and delta.py. Each is a `SequenceMixer` (base.py), whose `mix`
+reaches the ops through a `MixContext` (context.py).
+"""
+
+from seqmix.layers.attention import ALiBiAttention, FoXAttention, NoPEAttention, RoPEAttention, SoftmaxMixer
 from seqmix.layers.base import SequenceMixer
 from seqmix.layers.cache import Cache
 from seqmix.layers.context import MixContext
-from seqmix.layers.delta import DeltaNet, GatedDeltaNet
-from seqmix.layers.delta_product import DeltaProduct
-from seqmix.layers.fox import FoXAttention
-from seqmix.layers.nope import NoPEAttention
+from seqmix.layers.delta import DeltaNet, DeltaProduct, GatedDeltaNet
+from seqmix.layers.modules import ForgetProjection, RMSNorm, ShortConvolution
 from seqmix.layers.path import PaTHAttention, PaTHFoXAttention
-from seqmix.layers.rope import RoPEAttention
+from seqmix.layers.rotary import RotaryEmbedding
 from seqmix.layers.stream import StreamMixer
 from seqmix.layers.tape import TAPEAttention
 
@@ -19,13 +21,18 @@ __all__ = [
     "DeltaNet",
     "DeltaProduct",
     "FoXAttention",
+    "ForgetProjection",
     "GatedDeltaNet",
     "MixContext",
     "NoPEAttention",
     "PaTHAttention",
     "PaTHFoXAttention",
+    "RMSNorm",
     "RoPEAttention",
+    "RotaryEmbedding",
     "SequenceMixer",
+    "ShortConvolution",
+    "SoftmaxMixer",
     "StreamMixer",
     "TAPEAttention",
 ]

@@ -3,37 +3,24 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from seqmix.layers.cache import Cache, run_cached
-from seqmix.layers.context import CachedContext, MixContext
+from seqmix.layers.cache_names import RECOMPUTED, is_recomputed
+from seqmix.layers.context import MixContext, NotCacheable
+from seqmix.layers.history import extend
 from seqmix.layers.options import check_option_names, positive_int, signature_options
-from seqmix.layers.padding import Packing, clear_padding, real_first, real_tokens
+from seqmix.layers.padding import BatchMetadata, TokenSplit, batch_metadata, clear_padding, overflowed, select
+from seqmix.ops import rings
 from seqmix.ops.backends import check_backend, resolve_backend
 from seqmix.ops.checks import Shapes
 from seqmix.ops.state import DecodeMetadata
 
 # What a call takes or gives for each token, `[batch, time, channels]` each: x, then any side stream.
 Tokens = list[Tensor]
-
-
-class TokenSplit(Protocol):
-    """How a call proceeds when each of several ranks holds a slice of the tokens."""
-
-    ranks: int
-
-    def real_tokens(
-        self, shapes: Shapes, cu_seqlens: Tensor | None, attention_mask: Tensor | None
-    ) -> Tensor | None:
-        """`padding.real_tokens` for this rank's slice."""
-
-    def run_steps(
-        self, layer: "SequenceMixer", tokens: Tokens, real: Tensor | None, cu_seqlens: Tensor | None
-    ) -> Tokens:
-        """The layer's three steps, from this rank's slice of the input to its slice of the output."""
 
 
 class SequenceMixer(nn.Module, ABC):
@@ -49,13 +36,25 @@ class SequenceMixer(nn.Module, ABC):
         backend: The ops' backend: `"auto"`, `"triton"`, `"torch"` or `"reference"`.
     """
 
-    #: The layer's own parameters that get `_no_weight_decay = True`, the mark that trainers look for.
-    no_weight_decay: ClassVar[tuple[str, ...]] = ()
+    #: The parameters that get `_no_weight_decay = True`, the mark that trainers look for.
+    no_weight_decay: tuple[str, ...] = ()
 
-    # The function in `seqmix.ops` that a built-in type calls, so that its backend can be reported.
-    _op: ClassVar[str | None] = None
+    #: Whether a masked batch reaches `mix` as one packed row, so that the ops skip its padding. Set it if
+    #: `mix` keeps a NaN inside its document, as the ops do. A subclass that redefines `mix` starts at False.
+    unpad: ClassVar[bool] = False
+
+    #: False if a cached call reads values on the host, and so cannot be captured in a CUDA graph.
+    capturable: ClassVar[bool] = True
+
+    #: The function in `seqmix.ops` that `mix` calls, if any, for `backends`.
+    op: ClassVar[str | None] = None
 
     _split: TokenSplit | None = None  # set by `seqmix.distributed.context_parallel`
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "unpad" not in vars(next(base for base in cls.__mro__ if {"mix", "unpad"} & vars(base).keys())):
+            cls.unpad = False
 
     def __init__(
         self,
@@ -68,7 +67,7 @@ class SequenceMixer(nn.Module, ABC):
     ) -> None:
         super().__init__()
         # Subclasses pass up the keywords that they do not know, so a misspelt one ends here.
-        check_option_names(type(self).__name__, rest, signature_options(type(self)).keys() - rest.keys())
+        check_option_names(type(self).__name__, rest, self.default_options().keys() - rest.keys())
         self.hidden_size = positive_int("hidden_size", hidden_size)
         self.num_heads = positive_int("num_heads", num_heads)
         if head_dim is None and hidden_size % num_heads:
@@ -98,6 +97,7 @@ class SequenceMixer(nn.Module, ABC):
         cu_seqlens: Tensor | None = None,
         attention_mask: Tensor | None = None,
         cache: Cache | None = None,
+        metadata: BatchMetadata | None = None,
     ) -> Tensor:
         """Mix `x` along time. Padding may hold anything; its output and its gradient are 0.
 
@@ -109,10 +109,19 @@ class SequenceMixer(nn.Module, ABC):
                 It cannot be combined with `cu_seqlens`.
             cache: From `new_cache`. The real tokens of `x` then continue its rows, and are added to it. It
                 cannot be combined with `cu_seqlens`, and the result cannot be backpropagated through.
+            metadata: What a `HybridLM` passes in place of `cu_seqlens` and `attention_mask`, having worked
+                it out once for all its layers.
         """
-        return self._serve([x], self._check_input(x), cu_seqlens, attention_mask, cache)[0]
+        return self._serve([x], self._check_input(x), cu_seqlens, attention_mask, cache, metadata)[0]
 
-    def new_cache(self, batch_size: int, max_length: int | None = None, max_rollback: int = 0) -> Cache:
+    def new_cache(
+        self,
+        batch_size: int,
+        max_length: int | None = None,
+        max_rollback: int = 0,
+        *,
+        recompute: bool = False,
+    ) -> Cache:
         """Return an empty cache for this layer. Its first call allocates it, and fixes its dtype.
 
         Args:
@@ -120,8 +129,10 @@ class SequenceMixer(nn.Module, ABC):
             max_length: The most tokens that a row will be fed, padding included. With it addresses stay
                 fixed, as a CUDA graph needs. Without it the cache grows by doubling.
             max_rollback: How many tokens `Cache.rollback` can undo.
+            recompute: Let a type that takes no cache keep its inputs, and run each whole sequence again at
+                every call. Otherwise it raises `NotImplementedError`.
         """
-        return Cache(self, batch_size, max_length, max_rollback)
+        return Cache(self, batch_size, max_length=max_length, max_rollback=max_rollback, recompute=recompute)
 
     def reset_parameters(self) -> None:
         """Initialise every submodule. A subclass with parameters of its own extends this."""
@@ -130,23 +141,25 @@ class SequenceMixer(nn.Module, ABC):
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, head_dim={self.head_dim}, backend={self.backend!r}"
 
-    def _backends(self, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
-        """What would run the layer's op there. It raises `ValueError` if nothing can."""
-        if self._op is None:
-            return {}
-        return {self._op: resolve_backend(self.backend, self._op, device, dtype, self._widest_head())}
+    @classmethod
+    def default_options(cls) -> dict[str, Any]:
+        """Map each option to its default, or to `inspect.Parameter.empty`. They are read from `__init__`."""
+        return signature_options(cls)
 
-    def _derived_settings(self) -> dict[str, Any]:
-        """What the layer keeps of its options, other than in tensors or attributes of the same names."""
-        return {}
-
-    def _widest_head(self) -> int:
-        return self.head_dim
-
-    def _factory(self) -> dict[str, Any]:
-        """The device and dtype of the parameters so far, for a subclass that adds more."""
+    def factory_kwargs(self) -> dict[str, Any]:
+        """Return the `device` and `dtype` of the parameters so far, for a subclass that adds more."""
         weight = next(self.parameters())
         return {"device": weight.device, "dtype": weight.dtype}
+
+    def backends(self, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+        """Map the layer's `op` to the backend that would run it there. Raise `ValueError` if none can."""
+        if self.op is None:
+            return {}
+        return {self.op: resolve_backend(self.backend, self.op, device, dtype, self.op_head_dim())}
+
+    def op_head_dim(self) -> int:
+        """Return the size of the widest head that `op` gets."""
+        return self.head_dim
 
     def _serve(
         self,
@@ -155,47 +168,98 @@ class SequenceMixer(nn.Module, ABC):
         cu_seqlens: Tensor | None,
         attention_mask: Tensor | None,
         cache: Cache | None,
+        metadata: BatchMetadata | None,
     ) -> Tokens:
-        find_real = real_tokens if self._split is None else self._split.real_tokens
-        real = find_real(shapes, cu_seqlens, attention_mask)
+        if metadata is None:
+            metadata = batch_metadata(
+                given[0],
+                shapes,
+                cu_seqlens=cu_seqlens,
+                attention_mask=attention_mask,
+                unpad=self.unpad,
+                is_cached=cache is not None,
+                split=self._split,
+            )
+        elif cu_seqlens is not None or attention_mask is not None:
+            raise ValueError("metadata stands for cu_seqlens and attention_mask, so give neither with it")
+        real, packing, varlen = metadata
         tokens = [clear_padding(x, real) for x in given]
         if self._split is not None:
-            if cache is not None:
-                raise ValueError("a cache needs whole sequences; call context_parallel(module, None) first")
-            results = self._split.run_steps(self, tokens, real, cu_seqlens)
-        elif cache is not None:
-            steps = functools.partial(self._continue, tokens, real, cache)
-            results = run_cached(self, cache, tokens, real, cu_seqlens, steps)
-        elif real is not None and cu_seqlens is None and real.numel():
-            packing = Packing.of(real)
-            context = MixContext(cu_seqlens=packing.cu_seqlens)
-            results = [packing.unpack(y) for y in self._run_steps([packing.pack(x) for x in tokens], context)]
-        else:
-            boundaries = None if cu_seqlens is None else cu_seqlens.to(torch.int32)
-            results = self._run_steps(tokens, MixContext(cu_seqlens=boundaries))
-        return [clear_padding(y, real) for y in results]
+            return [clear_padding(y, real) for y in self._run_split(tokens, metadata, self._split)]
 
-    def _run_steps(self, tokens: Tokens, context: MixContext) -> Tokens:
-        return self._from_heads(self.mix(self._to_heads(tokens, context), context), tokens, context)
+        if packing is not None:
+            tokens = [packing.pack(x) for x in tokens]
+        if cache is None:
+            results = self._run_stages(tokens, self._mix_context(tokens[0], varlen=varlen))
+        else:
+            results = run_cached(
+                self, cache, tokens, real, functools.partial(self._run_on_cache, tokens, cache)
+            )
+        return [clear_padding(y if packing is None else packing.unpack(y), real) for y in results]
+
+    def _mix_context(self, x: Tensor, **call: Any) -> MixContext:
+        return MixContext(x.shape, x.device, self.backend, **call)
+
+    def _run_stages(self, tokens: Tokens, context: MixContext) -> Tokens:
+        mix = self.mix if self.unpad else self._guarded_mix
+        return self._from_heads(mix(self._to_heads(tokens, context), context), tokens, context)
+
+    def _run_split(self, tokens: Tokens, metadata: BatchMetadata, split: TokenSplit) -> Tokens:
+        """Project this rank's tokens, and mix every token of its heads."""
+        (_, packing, varlen), own = metadata, self._mix_context(tokens[0], is_slice=True)
+        heads = split.to_heads(self._to_heads(tokens, own))
+        if packing is not None:
+            heads = {name: packing.pack(x) for name, x in heads.items()}
+        context = self._mix_context(next(iter(heads.values())), varlen=varlen, split=split)
+        mixed = (self.mix if self.unpad else self._guarded_mix)(heads, context)
+        mixed = split.to_tokens(mixed if packing is None else packing.unpack(mixed))
+        return self._from_heads(mixed, tokens, own)
+
+    def _guarded_mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
+        """`mix` may keep documents apart by multiplying with 0, which a NaN would pass. So it meets none.
+
+        It gets zeros from a document's first overflow on, and its output there becomes NaN.
+        """
+        if context.has_cache or context.cu_seqlens is None:
+            return self.mix(heads, context)
+        token = torch.arange(context.positions.shape[1], device=context.positions.device)
+        latest = torch.where(overflowed(heads.values()), token, -1).cummax(1).values
+        sound = latest < token - context.positions
+        mixed = self.mix({name: clear_padding(x, sound) for name, x in heads.items()}, context)
+        return select(sound, mixed, torch.nan)
+
+    def _run_on_cache(self, tokens: Tokens, cache: Cache, decode: DecodeMetadata) -> Tokens:
+        if decode.tokens == 0:
+            return self._run_stages(tokens, self._mix_context(tokens[0]))
+        if is_recomputed(decode.states, decode.prefix):
+            return self._run_from_start(tokens, decode)
+        recalled = len(decode.recalled)
+        try:
+            results = self._run_stages(
+                tokens, self._mix_context(tokens[0], decode=decode, constants=cache._constants)
+            )
+            if len(decode.recalled) == recalled:  # With no state, it would start afresh at every call.
+                raise NotCacheable
+        except NotCacheable:
+            if not (cache._may_recompute and decode.is_first):
+                raise NotImplementedError(
+                    f"{type(self).__name__} cannot take a cache: its mix must look along time only through "
+                    "the context's methods. With new_cache(recompute=True) it runs each whole sequence again"
+                ) from None
+            decode.discard_layer()
+            return self._run_from_start(tokens, decode)
+        return results
+
+    def _run_from_start(self, tokens: Tokens, decode: DecodeMetadata) -> Tokens:
+        whole = list(extend(decode, RECOMPUTED, tokens))
+        results = self._run_stages(whole, self._mix_context(whole[0]))
+        return [rings.take(y, decode.seqlens.before[:, 0], decode.tokens) for y in results]
 
     def _to_heads(self, tokens: Tokens, context: MixContext) -> dict[str, Tensor]:
         return self.project_in(tokens[0], context)
 
     def _from_heads(self, mixed: Tensor, tokens: Tokens, context: MixContext) -> Tokens:
         return [self.project_out(mixed, tokens[0], context)]
-
-    def _continue(self, tokens: Tokens, real: Tensor | None, cache: Cache, feed: DecodeMetadata) -> Tokens:
-        if feed.tokens == 0:
-            return self._run_steps(tokens, MixContext())
-        context = CachedContext(feed, type(self).__name__, cache._constants)
-        if real is None or feed.tokens == 1:
-            results = self._run_steps(tokens, context)
-        else:
-            order, place = real_first(real)
-            results = self._run_steps([x.take_along_dim(order, 1) for x in tokens], context)
-            results = [y.take_along_dim(place, 1) for y in results]
-        context.check_used()
-        return results
 
     def _check_input(self, x: Tensor) -> Shapes:
         shapes = Shapes()
@@ -240,7 +304,8 @@ class SequenceMixer(nn.Module, ABC):
         self._mark_exempt()
 
     def _mark_exempt(self) -> None:
-        for name, parameter in self.named_parameters(recurse=False):
+        is_nested = any("." in name for name in self.no_weight_decay)
+        for name, parameter in self.named_parameters(recurse=is_nested):
             if name in self.no_weight_decay:
                 vars(parameter)["_no_weight_decay"] = True
 

@@ -1,198 +1,187 @@
-"""What a layer's steps are given: the ops that look along time, bound to the call's packing or cache."""
+"""What a layer looks along time with: the ops, bound to the call's documents or to its cache."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from seqmix import ops
+from seqmix.layers.history import cached_history, visible_in_documents
+from seqmix.layers.padding import TokenSplit
+from seqmix.layers.recurrence import Recurrence, cached_recurrence, run_recurrence
 from seqmix.ops.attn.state import cached_attention, cached_path_attention
 from seqmix.ops.conv.api import short_convolution
 from seqmix.ops.conv.state import cached_convolution
 from seqmix.ops.delta.state import cached_delta_rule
 from seqmix.ops.state import DecodeMetadata
+from seqmix.ops.varlen import Varlen, varlen_of
+
+Value = TypeVar("Value")
+
+
+class NotCacheable(Exception):
+    """A cached `mix` has looked along time by itself."""
 
 
 class MixContext:
-    """The call that a layer's steps are serving. Later versions may add attributes.
+    """The call that a layer is serving. Later versions may add attributes.
 
-    A `mix` that looks along time only through these methods gets packing, padding and caching from them. It
-    must call the same ones, in the same order, every time.
+    A `mix` that looks along time only through these members gets packing, padding, a cache and context
+    parallelism from them. It must make the same calls, in the same order, every time. The ops run on the
+    layer's backend unless they are given a `backend`.
     """
 
-    def __init__(self, *, cu_seqlens: Tensor | None = None) -> None:
-        self._cu_seqlens = cu_seqlens
+    def __init__(
+        self,
+        size: Sequence[int],
+        device: torch.device,
+        backend: str = "auto",
+        *,
+        varlen: Varlen | None = None,
+        decode: DecodeMetadata | None = None,
+        constants: dict[Hashable, Any] | None = None,
+        split: TokenSplit | None = None,
+        is_slice: bool = False,
+    ) -> None:
+        self._rows, self._tokens, self._device = size[0], size[1], device
+        self._varlen, self._decode, self._split, self._is_slice = varlen, decode, split, is_slice
+        self._constants = {} if constants is None else constants
+        self._positions: Tensor | None = None
+        #: The layer's backend.
+        self.backend = backend
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """Return `ops.attention` over each sequence, with these `options`."""
+        options.setdefault("backend", self.backend)
+        if self._decode is not None:
+            return cached_attention(self._decode, q, k, v, **options)
+        return ops.attention(q, k, v, cu_seqlens=self._documents(), **options)
+
+    def path_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, **options: Any
+    ) -> Tensor:
+        """Return `ops.path_attention` over each sequence, with these `options`."""
+        options.setdefault("backend", self.backend)
+        if self._decode is not None:
+            return cached_path_attention(self._decode, q, k, v, w, beta, **options)
+        return ops.path_attention(q, k, v, w, beta, cu_seqlens=self._documents(), **options)
+
+    def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """Return the output of `ops.delta_rule` over each sequence, with these `options`."""
+        options.setdefault("backend", self.backend)
+        if self._decode is not None:
+            return cached_delta_rule(self._decode, q, k, v, **options)
+        return ops.delta_rule(q, k, v, cu_seqlens=self._documents(), **options)[0]
+
+    def short_convolution(self, x: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        """Return what `ShortConvolution` does, with a `weight` of shape `[heads * dim, 1, width]`."""
+        options.setdefault("backend", self.backend)
+        if self._decode is not None:
+            return cached_convolution(self._decode, x, weight, **options)
+        own = weight if self._split is None else self._split.own_part(weight, 0)
+        return short_convolution(x, own, cu_seqlens=self.cu_seqlens, **options)
+
+    def recurrence(self, fn: Recurrence, *inputs: Tensor, state_shape: Sequence[int]) -> Tensor:
+        """Run a recurrence of your own over each sequence, and return its output.
+
+        A cache keeps the state, and to roll back it runs `fn` again on the inputs that it has kept.
+
+        Args:
+            fn: Called as `fn(*inputs, initial_state=..., cu_seqlens=...)`, it returns the output,
+                `[batch, time, ...]`, and each sequence's final state. If `cu_seqlens` is None each row is a
+                sequence. Otherwise there is one row, and the int32 boundaries cut all of it into sequences,
+                some of which may be empty. Anything that varies from token to token must come as an input.
+            inputs: `[batch, time, ...]` each.
+            state_shape: Of one sequence's state. States are `[sequences, *state_shape]` and start at 0. They
+                are float32, or float64 if the first input is.
+        """
+        self._check_tokens("recurrence", inputs)
+        if self._decode is not None:
+            return cached_recurrence(self._decode, fn, inputs, state_shape)
+        return run_recurrence(fn, inputs, state_shape, self.cu_seqlens)
+
+    def history(self, *tensors: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        """Return `tensors` with all earlier tokens, and a mask of those that each new token may see.
+
+        Each tensor goes from `[batch, time, ...]` to `[batch, S, ...]`, where `S` may include unused slots
+        that hold 0. The mask is boolean, `[batch, time, S]`. A token sees its own sequence, up to itself.
+        """
+        self._check_tokens("history", tensors)
+        if self._decode is not None:
+            return cached_history(self._decode, tensors)
+        return tensors, visible_in_documents(self.positions).expand(self._rows, -1, -1)
+
+    @property
+    def positions(self) -> Tensor:
+        """Each token's position from the start of its document, int64 `[batch or 1, time]`."""
+        if (varlen := self._documents()) is not None:
+            return varlen.positions
+        if self._positions is None:
+            if self._decode is None:
+                self._positions = torch.arange(self._tokens, device=self._device)[None]
+            elif self._tokens == 1:
+                self._positions = self._decode.seqlens.before[:, :1].long()
+            else:
+                new = torch.arange(self._tokens, device=self._device)
+                self._positions = self._decode.seqlens.before[:, :1] + new
+        return self._positions
 
     @property
     def cu_seqlens(self) -> Tensor | None:
         """The int32 boundaries of the documents in the one packed row, or None when each row is a document.
 
-        A masked batch arrives packed too. Tokens after the last boundary are padding: their input is 0 and
-        their output is discarded. This is for a layer that mixes by itself, and so cannot take a cache: in a
-        cached call, reading it raises `NotImplementedError`.
+        Tokens after the last boundary are padding: their input is 0 and their output is discarded. This is
+        for a `mix` that looks along time by itself, and a type that reads it takes no cache.
         """
-        return self._cu_seqlens
-
-    def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *,
-        g: Tensor | None = None,
-        scale: float | None = None,
-        window: int | None = None,
-        backend: str = "auto",
-    ) -> Tensor:
-        """Return `ops.attention` over each sequence."""
-        return ops.attention(
-            q, k, v, g=g, scale=scale, window=window, cu_seqlens=self.cu_seqlens, backend=backend
-        )
-
-    def path_attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        w: Tensor,
-        beta: Tensor,
-        *,
-        g: Tensor | None = None,
-        scale: float | None = None,
-        window: int | None = None,
-        backend: str = "auto",
-    ) -> Tensor:
-        """Return `ops.path_attention` over each sequence."""
-        return ops.path_attention(
-            q, k, v, w, beta, g=g, scale=scale, window=window, cu_seqlens=self.cu_seqlens, backend=backend
-        )
-
-    def delta_rule(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *,
-        beta: Tensor,
-        g: Tensor | None = None,
-        scale: float | None = None,
-        normalize_qk: bool = False,
-        backend: str = "auto",
-    ) -> Tensor:
-        """Return the output of `ops.delta_rule` over each sequence."""
-        return ops.delta_rule(
-            q,
-            k,
-            v,
-            beta=beta,
-            g=g,
-            scale=scale,
-            normalize_qk=normalize_qk,
-            cu_seqlens=self.cu_seqlens,
-            backend=backend,
-        )[0]
-
-    def _convolve(self, x: Tensor, weight: Tensor, unit_length: bool, backend: str) -> Tensor:
-        return short_convolution(
-            x, weight, cu_seqlens=self.cu_seqlens, unit_length=unit_length, backend=backend
-        )
-
-    def _positions(self, x: Tensor) -> Tensor:
-        """Positions for the tokens of `x`, `[batch or 1, time]`. Only their differences mean anything."""
-        return torch.arange(x.shape[1], device=x.device)[None]
-
-    def _constant(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
-        """A tensor that depends on `key` alone, and that nothing may write to. A cache computes it once."""
-        return compute()
-
-    def _stretched(self, steps: int, run: Callable[["MixContext"], Tensor]) -> Tensor:
-        """Call `run` with a context whose ops see each token as `steps` in a row."""
-        return run(MixContext(cu_seqlens=None if self.cu_seqlens is None else steps * self.cu_seqlens))
-
-
-class CachedContext(MixContext):
-    """The same ops, continuing the sequences in a cache. Each row's real tokens come before its padding."""
-
-    def __init__(
-        self, feed: DecodeMetadata, layer_name: str, constants: dict[Hashable, Tensor] | None = None
-    ) -> None:
-        self._feed, self._layer_name, self._recalled = feed, layer_name, feed.recalled
-        self._constants = {} if constants is None else constants
+        if self._decode is not None:
+            raise NotCacheable
+        varlen = self._documents()
+        return None if varlen is None else varlen.cu_seqlens
 
     @property
-    def cu_seqlens(self) -> Tensor | None:
-        raise self._refusal()
+    def has_cache(self) -> bool:
+        """Whether this call continues the rows of a cache."""
+        return self._decode is not None
 
-    def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *,
-        g: Tensor | None = None,
-        scale: float | None = None,
-        window: int | None = None,
-        backend: str = "auto",
-    ) -> Tensor:
-        return cached_attention(self._feed, q, k, v, g=g, scale=scale, window=window, backend=backend)
-
-    def path_attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        w: Tensor,
-        beta: Tensor,
-        *,
-        g: Tensor | None = None,
-        scale: float | None = None,
-        window: int | None = None,
-        backend: str = "auto",
-    ) -> Tensor:
-        return cached_path_attention(
-            self._feed, q, k, v, w, beta, g=g, scale=scale, window=window, backend=backend
-        )
-
-    def delta_rule(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        *,
-        beta: Tensor,
-        g: Tensor | None = None,
-        scale: float | None = None,
-        normalize_qk: bool = False,
-        backend: str = "auto",
-    ) -> Tensor:
-        return cached_delta_rule(
-            self._feed, q, k, v, beta=beta, g=g, scale=scale, normalize_qk=normalize_qk, backend=backend
-        )
-
-    def _convolve(self, x: Tensor, weight: Tensor, unit_length: bool, backend: str) -> Tensor:
-        return cached_convolution(self._feed, x, weight, unit_length=unit_length, backend=backend)
-
-    def _positions(self, x: Tensor) -> Tensor:
-        lengths = self._feed.seqlens.before[:, :1]
-        return lengths.long() if x.shape[1] == 1 else lengths + super()._positions(x)
-
-    def _constant(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+    def constant(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """Return `compute()`, which depends on `key` alone and is never changed. A cache computes it once."""
+        if torch.compiler.is_compiling():  # A guard on the key could tie the graph to one layer.
+            return compute()
         # A cache's first call is never captured, so what is kept here has really been computed.
         if key not in self._constants:
             self._constants[key] = compute()
         return self._constants[key]
 
-    def _stretched(self, steps: int, run: Callable[[MixContext], Tensor]) -> Tensor:
-        with self._feed.stretched(steps) as feed:
-            return run(CachedContext(feed, self._layer_name, self._constants))
-
-    def check_used(self) -> None:
-        """A layer that has left nothing in the cache would start afresh at every call."""
-        if self._feed.recalled == self._recalled:
-            raise self._refusal()
-
-    def _refusal(self) -> NotImplementedError:
-        return NotImplementedError(
-            f"{self._layer_name} cannot take a cache: its mix must look along time only through the "
-            "context's attention, path_attention and delta_rule"
+    def stretched(self, factor: int) -> "MixContext":
+        """Return the context for tensors in which each token has become `factor` in a row."""
+        tokens, varlen = factor * self._tokens, self._documents()
+        return MixContext(
+            (self._rows, tokens),
+            self._device,
+            self.backend,
+            varlen=None if varlen is None else varlen_of(factor * varlen.cu_seqlens, tokens),
+            decode=None if self._decode is None else self._decode.stretched(factor),
+            constants=self._constants,
+            split=self._split,
         )
+
+    def _documents(self) -> Varlen | None:
+        if self._is_slice:
+            raise NotImplementedError(
+                "under context parallelism only mix may look along time: project_in and project_out have "
+                "a slice of the tokens"
+            )
+        return self._varlen
+
+    def _check_tokens(self, method: str, tensors: Sequence[Tensor]) -> None:
+        if not tensors:
+            raise TypeError(f"context.{method} needs at least one tensor")
+        for x in tensors:
+            if not isinstance(x, Tensor):
+                raise TypeError(f"context.{method} takes tensors, got {type(x).__name__}")
+            if x.shape[:2] != (self._rows, self._tokens):
+                raise ValueError(
+                    f"context.{method} takes tensors shaped [batch={self._rows}, time={self._tokens}, ...], "
+                    f"got {list(x.shape)}"
+                )

@@ -1,6 +1,8 @@
-"""DeltaNet and Gated DeltaNet.
+"""DeltaNet, Gated DeltaNet, and DeltaProduct (arXiv 2502.10297), which takes several steps for each token.
 
-S_t = exp(g_t) (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t',    o_t = scale * S_t' q_t
+    S_t = exp(g_t) (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t',    o_t = scale * S_t' q_t
+
+All three run on `ops.delta_rule`, in seqmix/ops/delta.
 """
 
 import math
@@ -8,15 +10,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from seqmix.layers.base import SequenceMixer
 from seqmix.layers.context import MixContext
-from seqmix.layers.convolution import ShortConvolution
-from seqmix.layers.options import positive_float, positive_int
-from seqmix.layers.precision import RMSNorm, narrow, widen
+from seqmix.layers.modules import RMSNorm, ShortConvolution
+from seqmix.layers.options import flag, positive_float, positive_int
+from seqmix.layers.precision import autocast, upcast
 from seqmix.layers.registry import register
-from seqmix.ops.checks import check_flag
 
 
 @register("deltanet")
@@ -33,7 +35,8 @@ class DeltaNet(SequenceMixer):
     """
 
     no_weight_decay = ("A_log", "dt_bias")
-    _op = "delta_rule"
+    op = "delta_rule"
+    unpad = True
     _is_gated = False
     num_steps = 1  # for each token; `DeltaProduct` takes more
 
@@ -56,8 +59,7 @@ class DeltaNet(SequenceMixer):
         if self.num_v_heads % num_heads:
             raise ValueError(f"num_v_heads must be a multiple of num_heads={num_heads}, got {num_v_heads}")
         self.head_v_dim = positive_int("head_v_dim", head_v_dim, default=self.head_dim)
-        check_flag("allow_neg_eigval", allow_neg_eigval)
-        self.allow_neg_eigval = allow_neg_eigval
+        self.allow_neg_eigval = flag("allow_neg_eigval", allow_neg_eigval)
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         query_size, out_size = num_heads * self.head_dim, self.num_v_heads * self.head_v_dim
@@ -78,8 +80,8 @@ class DeltaNet(SequenceMixer):
             self._reset_decay()
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x = narrow(x)
-        beta = widen(self.b_proj(x)).sigmoid()
+        x = autocast(x)
+        beta = upcast(self.b_proj(x)).sigmoid()
         heads = {
             "q": self.q_proj(x).unflatten(-1, (-1, self.head_dim)),
             "k": self.k_proj(x).unflatten(-1, (-1, self.head_dim)),
@@ -87,32 +89,30 @@ class DeltaNet(SequenceMixer):
             "beta": 2 * beta if self.allow_neg_eigval else beta,
         }
         if self._is_gated:
-            heads["g"] = -widen(self.A_log).exp() * F.softplus(widen(self.a_proj(x)) + self.dt_bias)
+            heads["g"] = -upcast(self.A_log).exp() * F.softplus(upcast(self.a_proj(x)) + self.dt_bias)
         return heads
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         q, k, v = self._convolved(heads, context)
-        return context.delta_rule(
-            q, k, v, beta=heads["beta"], g=heads.get("g"), normalize_qk=True, backend=self.backend
-        )
+        return context.delta_rule(q, k, v, beta=heads["beta"], g=heads.get("g"), normalize_qk=True)
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
         gate = self.g_proj(x).unflatten(-1, (-1, self.head_v_dim)) if self._is_gated else None
-        return self.o_proj(self.o_norm(mixed, gate, self.backend).flatten(-2))
+        return self.o_proj(self.o_norm(mixed, gate, backend=self.backend).flatten(-2))
 
-    def _widest_head(self) -> int:
+    def op_head_dim(self) -> int:
         return max(self.head_dim, self.head_v_dim)
 
     def _convolved(self, heads: dict[str, Tensor], context: MixContext) -> tuple[Tensor, Tensor, Tensor]:
         return (
-            self.q_conv1d(heads["q"], context, self.backend),
-            self.k_conv1d(heads["k"], context, self.backend),
-            self.v_conv1d(heads["v"], context, self.backend),
+            self.q_conv1d(heads["q"], context),
+            self.k_conv1d(heads["k"], context),
+            self.v_conv1d(heads["v"], context),
         )
 
     def _add_gates(self) -> None:
         """Give the layer the decay and the output gate of `GatedDeltaNet`."""
-        self._is_gated, factory = True, self._factory()
+        self._is_gated, factory = True, self.factory_kwargs()
         self.a_proj = nn.Linear(self.hidden_size, self.num_v_heads, bias=False, **factory)
         self.g_proj = nn.Linear(self.hidden_size, self.o_proj.in_features, bias=False, **factory)
         self.A_log = nn.Parameter(torch.empty(self.num_v_heads, **factory))
@@ -141,3 +141,41 @@ class GatedDeltaNet(DeltaNet):
     def __init__(self, hidden_size: int, num_heads: int, **options: Any) -> None:
         super().__init__(hidden_size, num_heads, **options)
         self._add_gates()
+
+
+@register("delta_product")
+class DeltaProduct(DeltaNet):
+    """DeltaNet whose state takes a product of Householder steps at each token.
+
+    Args:
+        num_steps: Delta steps for each token. The rows of `k_proj`, `v_proj` and `b_proj` go by head, then
+            by step.
+        forget_gate: Add the decay and the output gate of `GatedDeltaNet`.
+        options: Those of `DeltaNet`. State tracking needs `allow_neg_eigval=True`.
+    """
+
+    unpad = True
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        *,
+        num_steps: int = 2,
+        forget_gate: bool = False,
+        **options: Any,
+    ) -> None:
+        self.num_steps = positive_int("num_steps", num_steps)
+        super().__init__(hidden_size, num_heads, **options)
+        if flag("forget_gate", forget_gate):
+            self._add_gates()
+
+    def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
+        """The steps form one longer sequence. The decay precedes a token's first, and q follows its last."""
+        steps = self.num_steps
+        q, k, v = self._convolved(heads, context)
+        k, v, beta = (rearrange(x, "b t (h s) ... -> b (t s) h ...", s=steps) for x in (k, v, heads["beta"]))
+        q = F.pad(q[:, :, None], (0, 0, 0, 0, steps - 1, 0)).flatten(1, 2)
+        g = F.pad(heads["g"][:, :, None], (0, 0, 0, steps - 1)).flatten(1, 2) if "g" in heads else None
+        out = context.stretched(steps).delta_rule(q, k, v, beta=beta, g=g, normalize_qk=True)
+        return out[:, steps - 1 :: steps]

@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from seqmix.ops.checks import check_flag
+
 REQUIRED = inspect.Parameter.empty
 
 
@@ -40,6 +42,12 @@ def check_option_names(owner: str, names: Iterable[str], valid: Collection[str])
             raise TypeError(f"{owner} has no option {name!r}. {suggest(str(name), valid)}")
 
 
+def flag(name: str, value: bool) -> bool:
+    """Return `value`, once checked to be True or False."""
+    check_flag(name, value)
+    return value
+
+
 def positive_int(name: str, value: object, default: int | None = None) -> int:
     """Return `value` as a plain int, once checked. With a `default`, None stands for it."""
     if value is None and default is not None:
@@ -60,6 +68,7 @@ def whole_number(name: str, value: object) -> int:
 
 
 def positive_float(name: str, value: object) -> float:
+    """Return `value` as a float, once checked to be positive and finite."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a positive number, got {value!r}")
     if not 0 < float(value) < math.inf:

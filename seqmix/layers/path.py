@@ -1,19 +1,22 @@
 """PaTH attention and PaTH-FoX.
 
-logit[i, j] = scale * k_j' H_{j+1} ... H_i q_i + (g_{j+1} + ... + g_i),    H_t = I - beta_t w_t w_t'
+    logit[i, j] = scale * k_j' H_{j+1} ... H_i q_i + (g_{j+1} + ... + g_i),    H_t = I - beta_t w_t w_t'
+
+Both run on `ops.path_attention`. It starts in seqmix/ops/attn/api.py, and seqmix/ops/attn/kernels/passes.py
+launches the kernels of its forward and its backward.
 """
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seqmix.layers.attention import SoftmaxMixer
 from seqmix.layers.context import MixContext
-from seqmix.layers.convolution import ShortConvolution
-from seqmix.layers.options import positive_int
-from seqmix.layers.precision import narrow, widen
+from seqmix.layers.modules import ForgetProjection, ShortConvolution
+from seqmix.layers.options import flag, positive_int
+from seqmix.layers.precision import autocast, upcast
 from seqmix.layers.registry import register
-from seqmix.layers.softmax import ForgetProjection, SoftmaxMixer, log_forget
-from seqmix.ops.checks import check_flag
 
 
 @register("path")
@@ -23,17 +26,18 @@ class PaTHAttention(SoftmaxMixer):
     Args:
         w_rank: Rank of the projection to w. None makes it full.
         conv_size: Width of the short convolution on w.
-        options: Those of `NoPEAttention`. w and beta have `num_kv_heads` heads.
+        options: Those of `SoftmaxMixer`. w and beta have `num_kv_heads` heads.
     """
 
-    _op = "path_attention"
-    _norm_names = ("maybe_q_norm", "maybe_k_norm")
+    op = "path_attention"
+    unpad = True
+    norm_names = ("maybe_q_norm", "maybe_k_norm")
 
     def __init__(
         self, hidden_size: int, num_heads: int, *, w_rank: int | None = 32, conv_size: int = 3, **options: Any
     ) -> None:
         super().__init__(hidden_size, num_heads, **options)
-        factory, key_size = self._factory(), self.k_proj.out_features
+        factory, key_size = self.factory_kwargs(), self.k_proj.out_features
         self.w_proj: nn.Module
         if w_rank is None:
             self.w_proj = nn.Linear(hidden_size, key_size, bias=False, **factory)
@@ -46,24 +50,16 @@ class PaTHAttention(SoftmaxMixer):
         self.bt_proj = nn.Linear(hidden_size, self.num_kv_heads, **factory)
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x = narrow(x)
+        x = autocast(x)
         return super().project_in(x, context) | {
             "w": self.w_proj(x).unflatten(-1, (-1, self.head_dim)),
-            "beta": 2 * widen(self.bt_proj(x)).sigmoid(),
+            "beta": 2 * upcast(self.bt_proj(x)).sigmoid(),
         }
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
-        w = self.w_conv1d(heads["w"], context, self.backend, unit_length=True)
-        return context.path_attention(
-            heads["q"],
-            heads["k"],
-            heads["v"],
-            w,
-            heads["beta"],
-            g=heads.get("g"),
-            window=self.window,
-            backend=self.backend,
-        )
+        q, k, v, beta = heads["q"], heads["k"], heads["v"], heads["beta"]
+        w = self.w_conv1d(heads["w"], context, unit_length=True)
+        return context.path_attention(q, k, v, w, beta, g=heads.get("g"), window=self.window)
 
 
 @register("path_fox")
@@ -78,13 +74,12 @@ class PaTHFoXAttention(PaTHAttention):
 
     def __init__(self, hidden_size: int, num_heads: int, *, scale_gate: bool = False, **options: Any) -> None:
         super().__init__(hidden_size, num_heads, **options)
-        check_flag("scale_gate", scale_gate)
-        self.scale_gate = scale_gate
-        self.g_proj = ForgetProjection(hidden_size, num_heads, **self._factory())
+        self.scale_gate = flag("scale_gate", scale_gate)
+        self.g_proj = ForgetProjection(hidden_size, num_heads, **self.factory_kwargs())
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x = narrow(x)
-        g = log_forget(self.g_proj(x))
+        x = autocast(x)
+        g = F.logsigmoid(upcast(self.g_proj(x)))
         if self.scale_gate:
             g = g * self.head_dim**-0.5
         return super().project_in(x, context) | {"g": g}

@@ -8,6 +8,7 @@ from torch import Tensor
 from seqmix.layers.base import SequenceMixer, Tokens
 from seqmix.layers.cache import Cache
 from seqmix.layers.context import MixContext
+from seqmix.layers.padding import BatchMetadata
 
 
 class StreamMixer(SequenceMixer):
@@ -40,13 +41,16 @@ class StreamMixer(SequenceMixer):
         cu_seqlens: Tensor | None = None,
         attention_mask: Tensor | None = None,
         cache: Cache | None = None,
+        metadata: BatchMetadata | None = None,
     ) -> Any:
         """As for `SequenceMixer`. Given a `stream`, it returns the output and the new stream."""
         shapes = self._check_input(x)
         shapes["num_heads"], shapes["stream_dim"] = self.num_heads, self.stream_dim
         incoming = self.start_stream(x) if stream is None else stream
         shapes.check("stream", incoming, "B T num_heads stream_dim")
-        y, outgoing = self._serve([x, incoming.flatten(2)], shapes, cu_seqlens, attention_mask, cache)
+        y, outgoing = self._serve(
+            [x, incoming.flatten(2)], shapes, cu_seqlens, attention_mask, cache, metadata
+        )
         return y if stream is None else (y, self._by_head(outgoing))
 
     def _to_heads(self, tokens: Tokens, context: MixContext) -> dict[str, Tensor]:

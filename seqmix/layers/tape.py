@@ -6,20 +6,17 @@
 holds only the departure from it, ``E / rope - 1``. That starts at 0, and only ``mix`` needs a position.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seqmix.layers.attention import RoPEAttention
 from seqmix.layers.context import MixContext
-from seqmix.layers.precision import widen
+from seqmix.layers.precision import no_autocast, upcast
 from seqmix.layers.registry import register
-from seqmix.layers.rope import RoPEAttention
 from seqmix.layers.stream import StreamMixer
-from seqmix.ops.backends import no_autocast, working_dtype
-from seqmix.ops.rope.api import rotate
 
 
 @register("tape")
@@ -32,35 +29,35 @@ class TAPEAttention(StreamMixer, RoPEAttention):
         options: Those of `RoPEAttention`.
     """
 
+    unpad = True
+
     def __init__(self, hidden_size: int, num_heads: int, **options: Any) -> None:
         super().__init__(hidden_size, num_heads, **options)
-        self.stream_dim = 2 * self._frequencies.pairs
-        self.position_gain = nn.Parameter(torch.zeros(num_heads, **self._factory()))
-        self.position_mixer = _HeadMixer(hidden_size, num_heads, self._factory())
+        self.stream_dim = 2 * self.rotary.pairs
+        self.position_gain = nn.Parameter(torch.zeros(num_heads, **self.factory_kwargs()))
+        self.position_mixer = _HeadMixer(hidden_size, num_heads, self.factory_kwargs())
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         nn.init.zeros_(self.position_gain)
 
     def start_stream(self, x: Tensor) -> Tensor:
-        return x.new_zeros(*x.shape[:2], self.num_heads, self.stream_dim, dtype=working_dtype(x.dtype))
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        return x.new_zeros(*x.shape[:2], self.num_heads, self.stream_dim, dtype=dtype)
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         """One attention over the values `[v, E]`. It gives `A v`, then `A E / rope`."""
         q, k, v = heads["q"], heads["k"], heads["v"]
         if self.num_kv_heads != self.num_heads:
             k, v = (x.repeat_interleave(self.num_heads // self.num_kv_heads, dim=2) for x in (k, v))
-        positions, theta = context._positions(q), self._theta(q, context)
-        times_e = partial(
-            rotate, positions=positions, frequencies=theta, stream=heads["stream"], backend=self.backend
-        )
-        q, k = (times_e(x, gain=self._frequencies.gain) for x in (q, k))
-        one = F.pad(v.new_ones(len(theta)), (0, len(theta)))
-        values = torch.cat([v, times_e(one.expand_as(heads["stream"]), gain=1.0)], dim=-1)
+        stream, pairs = heads["stream"], self.rotary.pairs
+        q, k = (self.rotary(x, context, stream=stream) for x in (q, k))
+        one = F.pad(v.new_ones(pairs), (0, pairs)).expand_as(stream)
+        values = torch.cat([v, self.rotary(one, context, gain=1.0, stream=stream)], dim=-1)
 
-        mixed = context.attention(q, k, values, window=self.window, backend=self.backend)
+        mixed = context.attention(q, k, values, window=self.window)
         out, e = mixed.split([self.head_dim, self.stream_dim], dim=-1)
-        return torch.cat([out, rotate(e, -positions, theta, 1.0, self.backend)], dim=-1)
+        return torch.cat([out, self.rotary(e, context, positions=-context.positions, gain=1.0)], dim=-1)
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
         y = super().project_out(mixed[..., : self.head_dim], x, context)
@@ -71,7 +68,7 @@ class TAPEAttention(StreamMixer, RoPEAttention):
         return y + sum(weight[:0].sum() for weight in weights if not weight.is_meta)  # meta: offloaded
 
     def mix_stream(self, stream: Tensor, mixed: Tensor) -> Tensor:
-        return stream + widen(self.position_gain)[:, None] * mixed[..., self.head_dim :]
+        return stream + upcast(self.position_gain)[:, None] * mixed[..., self.head_dim :]
 
     def update_stream(self, stream: Tensor, y: Tensor) -> Tensor:
         # As one small matrix for each token, the update never holds four times the stream.
@@ -80,7 +77,7 @@ class TAPEAttention(StreamMixer, RoPEAttention):
         with no_autocast(stream.device):
             return stream + among_heads @ torch.cat([1 + real, imaginary], dim=-1)
 
-    def _widest_head(self) -> int:
+    def op_head_dim(self) -> int:
         return self.head_dim + self.stream_dim
 
 

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqmix.layers.base import TokenSplit
 from seqmix.layers.cache import Cache, run_cached
-from seqmix.layers.padding import clear_padding, real_tokens
+from seqmix.layers.padding import BatchMetadata, TokenSplit, batch_metadata, clear_padding
 from seqmix.layers.stream import StreamMixer
 from seqmix.models.block import Block
 from seqmix.models.config import HybridConfig
@@ -36,7 +35,6 @@ class Backbone(nn.Module):
     """
 
     config: Any  # a `HybridConfig`, or one with its sizes
-    _split: TokenSplit | None = None  # set by `seqmix.distributed.context_parallel`
 
     def backbone(
         self,
@@ -57,9 +55,22 @@ class Backbone(nn.Module):
             raise ValueError("give exactly one of input_ids and inputs_embeds")
         return self._hidden_states(inputs, cu_seqlens, attention_mask, cache, embedded=input_ids is None)
 
-    def new_cache(self, batch_size: int, max_length: int | None = None, max_rollback: int = 0) -> Cache:
+    def new_cache(
+        self,
+        batch_size: int,
+        max_length: int | None = None,
+        max_rollback: int = 0,
+        *,
+        recompute: bool = False,
+    ) -> Cache:
         """Return one empty cache for all the layers. The arguments are those of `SequenceMixer.new_cache`."""
-        return Cache(self, batch_size, max_length, max_rollback)
+        return Cache(self, batch_size, max_length=max_length, max_rollback=max_rollback, recompute=recompute)
+
+    @property
+    def _split(self) -> TokenSplit | None:
+        """What `seqmix.distributed.context_parallel` has given the layers."""
+        first: Any = self.layers[0]
+        return first.mixer._split
 
     def _add_modules(self, config: HybridConfig) -> None:
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
@@ -88,8 +99,10 @@ class Backbone(nn.Module):
 
         `run_block(index, *arguments)` stands in for the call of each block.
         """
-        find_real = real_tokens if self._split is None else self._split.real_tokens
-        real = find_real(self._check_layout(inputs, embedded), cu_seqlens, attention_mask)
+        metadata = self._metadata(
+            inputs, self._check_layout(inputs, embedded), cu_seqlens, attention_mask, cache
+        )
+        real = metadata[0].real
         inputs = clear_padding(inputs, real)
         if not embedded:
             self._check_range(inputs)
@@ -99,12 +112,39 @@ class Backbone(nn.Module):
             x, stream = inputs, None
             for index, block in enumerate(self.layers):
                 call = block if run_block is None else functools.partial(run_block, index)
-                x, stream = call(x, stream, cu_seqlens, None if attention_mask is None else real, cache)
+                x, stream = call(x, stream, metadata[index], cache)
             return clear_padding(self.norm(x), real)
 
         if cache is None:
             return run_blocks()
-        return run_cached(self, cache, [inputs], real, cu_seqlens, lambda feed: [run_blocks()])[0]
+        return run_cached(self, cache, [inputs], real, lambda decode: [run_blocks()])[0]
+
+    def _metadata(
+        self,
+        inputs: Tensor,
+        shapes: Shapes,
+        cu_seqlens: Tensor | None,
+        attention_mask: Tensor | None,
+        cache: Cache | None,
+    ) -> list[BatchMetadata]:
+        """Each block's. It is worked out once, or twice if the mixers want a masked batch in both layouts."""
+        blocks: Any = self.layers
+        has_choice = attention_mask is not None and cache is None
+        wanted = [has_choice and block.mixer.unpad for block in blocks]
+        found = {
+            unpad: batch_metadata(
+                inputs,
+                shapes,
+                cu_seqlens=cu_seqlens,
+                attention_mask=attention_mask,
+                unpad=unpad,
+                is_cached=cache is not None,
+                split=self._split,
+            )
+            for unpad in (False, True)
+            if unpad in wanted
+        }
+        return [found[unpad] for unpad in wanted]
 
     def _check_layout(self, inputs: Tensor, embedded: bool = False) -> Shapes:
         shapes, name = Shapes(), "inputs_embeds" if embedded else "input_ids"

@@ -5,19 +5,15 @@ import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from seqmix.layers.cache import basic_cache_type
 from seqmix.layers.options import positive_int, whole_number
 from seqmix.layers.padding import real_tokens
-from seqmix.layers.precision import widen
+from seqmix.layers.precision import upcast
+from seqmix.models.backbone import Backbone
 from seqmix.ops.checks import check_flag
-
-if TYPE_CHECKING:
-    from seqmix.models.hybrid import HybridLM
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ class Sampler:
         """From `[batch, vocab]` to `[batch, 1]`."""
         if self.temperature == 0:
             return logits.argmax(-1, keepdim=True)
-        logits, tokens = widen(logits), None
+        logits, tokens = upcast(logits), None
         if self.top_k is not None or self.top_p is not None:
             logits, tokens = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1]))
         # With the peak at 0 and the temperature in range, nothing overflows.
@@ -62,8 +58,8 @@ def _number(name: str, value: object) -> float:
 
 
 @torch.no_grad()
-def stream(
-    model: "HybridLM",
+def generate_tokens(
+    model: Backbone,
     input_ids: Tensor,
     attention_mask: Tensor | None,
     max_new_tokens: int,
@@ -80,14 +76,15 @@ def stream(
     if (max_new_tokens := whole_number("max_new_tokens", max_new_tokens)) == 0:
         return
 
-    graphed = cuda_graph and input_ids.is_cuda and not basic_cache_type(model)
-    cache = model.new_cache(len(input_ids), input_ids.shape[1] + max_new_tokens if graphed else None)
+    graphed = cuda_graph and input_ids.is_cuda
+    max_length = input_ids.shape[1] + max_new_tokens if graphed else None
+    cache = model.new_cache(len(input_ids), max_length, recompute=True)
     hidden = model._hidden_states(input_ids, None, attention_mask, cache)
     logits = model.lm_head(hidden.take_along_dim(last[:, None, None], 1))
     del hidden
 
     step: Callable[[Tensor], Tensor] = functools.partial(model, cache=cache)
-    if graphed:
+    if graphed and cache.capturable:
         step = GraphedStep(step)
     ends = torch.tensor(end_tokens, dtype=torch.int64, device=input_ids.device)
     ended = torch.zeros_like(input_ids[:, :1], dtype=torch.bool)
@@ -111,7 +108,7 @@ def _end_tokens(given: int | Sequence[int] | None, vocab_size: int) -> list[int]
     return tokens
 
 
-def _last_real(model: "HybridLM", input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+def _last_real(model: Backbone, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
     """The index of each prompt's last real token."""
     real = real_tokens(model._check_layout(input_ids), None, attention_mask)
     if input_ids.numel() == 0:

@@ -75,7 +75,7 @@ class HybridLM(Backbone):
             cuda_graph: On a CUDA device, replay the step as a graph.
         """
         sampler = generation.Sampler(temperature, top_k, top_p, generator)
-        new = generation.stream(
+        new = generation.generate_tokens(
             self, input_ids, attention_mask, max_new_tokens, sampler, eos_token_id, cuda_graph
         )
         return torch.cat([input_ids, *(token.to(input_ids.dtype) for token in new)], dim=1)

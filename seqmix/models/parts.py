@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seqmix.layers.modules import RMSNorm
 from seqmix.layers.options import signature_options, suggest
-from seqmix.layers.precision import RMSNorm
 from seqmix.models import specs
 
 MLP = TypeVar("MLP", bound=type[nn.Module])

@@ -48,8 +48,6 @@ def _changes(part: nn.Module, twin: nn.Module) -> Iterator[str]:
                 yield f"has {name} {actual!r} instead of {expected!r}"
     if _shown(part.extra_repr()) != _shown(twin.extra_repr()):
         yield f"has ({part.extra_repr()}) instead of ({twin.extra_repr()})"
-    if getattr(part, "_derived_settings", dict)() != getattr(twin, "_derived_settings", dict)():
-        yield f"has {getattr(part, '_derived_settings', dict)()}"
 
 
 def _class_name(module: nn.Module) -> str:

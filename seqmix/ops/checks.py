@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seqmix.ops.custom_op import is_plain_call
+from seqmix.ops.varlen import Varlen
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -95,10 +96,13 @@ def checked_window(window: int | None) -> int | None:
     return int(window)
 
 
-def checked_boundaries(cu_seqlens: Tensor | None, shapes: Shapes) -> Tensor | None:
+def checked_boundaries(cu_seqlens: Tensor | Varlen | None, shapes: Shapes) -> Tensor | None:
     """``cu_seqlens`` as contiguous int32, checked against the sizes ``B`` and ``T`` of ``shapes``."""
     if cu_seqlens is None:
         return None
+    if isinstance(cu_seqlens, Varlen):
+        shapes.check("the packed row", cu_seqlens.positions, "B T", (torch.int64,))
+        return cu_seqlens.cu_seqlens
     shapes.check("cu_seqlens", cu_seqlens, "sequences+1", (torch.int32, torch.int64))
     if cu_seqlens.shape[0] < 2:
         raise ValueError(f"cu_seqlens must hold at least 2 boundaries, got {cu_seqlens.shape[0]}")

@@ -13,6 +13,18 @@ from torch import Tensor
 _INT32_MAX = 2**31 - 1
 
 
+class Varlen(NamedTuple):
+    """A packed row's documents, worked out once for all the layers of a model. Ops do not check it again."""
+
+    cu_seqlens: Tensor  # [sequences + 1] checked, contiguous and int32
+    positions: Tensor  # [1, length] int64, from each document's start; padding counts from the last boundary
+
+
+def varlen_of(cu_seqlens: Tensor, length: int) -> Varlen:
+    position = torch.arange(length, device=cu_seqlens.device)
+    return Varlen(cu_seqlens, (position - cu_seqlens[_owner(cu_seqlens, position)])[None])
+
+
 def first_visible(length: int, window: int | None, cu_seqlens: Tensor | None, device: torch.device) -> Tensor:
     """Each query's first visible key, int32 ``[length]``, never decreasing.
 

@@ -1,10 +1,11 @@
 """The laws of a layer's cache. Each cached result is compared with a full pass over its row."""
 
 import copy
+import io
 
 import torch
 
-from seqmix.testing.driver import Driver, assert_untouched, tensors_of
+from seqmix.testing.driver import Driver, addresses_of, assert_untouched
 from seqmix.testing.subject import Subject, case, refused, require, tokens
 
 
@@ -29,13 +30,13 @@ def cache_select(subject: Subject) -> None:
     """Selected copies of a row go their own ways. With `max_length`, the cache's addresses never change."""
     driver = Driver(subject.build(), 3, max_length=80)
     driver.feed_counts(70, 3, 66)
-    addresses = [x.data_ptr() for x in tensors_of(driver.cache)]
+    addresses = addresses_of(driver.cache)
     driver.select(torch.tensor([2, 0, 0]))
     driver.feed(1)
     driver.feed(2)
     driver.reset()
     driver.feed(80)
-    require([x.data_ptr() for x in tensors_of(driver.cache)] == addresses, "the cache's tensors have moved")
+    require(addresses_of(driver.cache) == addresses, "the cache's tensors have moved")
 
 
 def cache_rollback(subject: Subject) -> None:
@@ -106,6 +107,22 @@ def cache_modes(subject: Subject) -> None:
     driver.feed(1)
 
 
+def cache_saving(subject: Subject) -> None:
+    """A cache's tensors have the row first. Through `state_dict` or `torch.save`, they continue its rows."""
+    driver = Driver(subject.build(), 2, max_rollback=2)
+    driver.feed_counts(70, 3)
+    tensors = driver.cache.state_dict()
+    require(all(x.shape[0] == 2 for x in tensors.values()), "a tensor of the cache has not the row first")
+    driver.cache = driver.layer.new_cache(2, max_rollback=2)
+    driver.cache.load_state_dict(tensors)
+    driver.rollback(1)
+    driver.feed(1)
+    file = io.BytesIO()
+    torch.save(driver.cache, file)
+    driver.cache = torch.load(io.BytesIO(file.getvalue()))
+    driver.feed(2)
+
+
 def cache_no_host_reads(subject: Subject) -> None:
     """A cached call reads no value on the host, as a CUDA graph needs. So it runs on `meta`."""
     layer = subject.construct(device="meta")
@@ -117,9 +134,13 @@ def cache_no_host_reads(subject: Subject) -> None:
 
 
 def refuses_a_cache(subject: Subject) -> None:
-    """With `cacheable=False`, a cached call raises `NotImplementedError` and leaves the cache empty."""
+    """With `cacheable=False`, a cached call raises `NotImplementedError` unless the cache may recompute."""
     layer = subject.build()
     cache = layer.new_cache(2)
     with refused(NotImplementedError, "cannot take a cache"):
         layer(tokens(layer, 2, 3), cache=cache)
     assert_untouched(cache, layer.new_cache(2))
+    driver = Driver(layer, 2, max_rollback=1, recompute=True)
+    driver.feed_counts(5, 2)
+    driver.rollback(1)
+    driver.feed(2)

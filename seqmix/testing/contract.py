@@ -38,6 +38,7 @@ _CACHE_LAWS: tuple[Law, ...] = (
     caching.cache_reset,
     caching.cache_limit,
     caching.cache_modes,
+    caching.cache_saving,
     caching.cache_no_host_reads,
 )
 _BY_NAME = {law.__name__: law for law in (*_PLAIN_LAWS, *_CACHE_LAWS)}
@@ -63,7 +64,8 @@ def check_layer(
     Args:
         layer_type: A registered string, or a subclass of `SequenceMixer`, registered or not.
         laws: One name from `LAWS`, or several.
-        cacheable: False for a layer that mixes by itself. The cache's laws then require it to refuse a cache.
+        cacheable: False for a layer that mixes by itself. In place of the cache's laws, it must then
+            refuse a plain cache and work with one made with `recompute=True`.
         device: Where the layers run.
         options: The layer's options. `hidden_size` is 16 and `num_heads` 2 unless they are given.
     """

@@ -14,13 +14,12 @@ from seqmix.testing.subject import NAN, require, tokens
 BUDGETS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-def tensors_of(cache: Cache) -> list[Tensor]:
-    return [cache._marks, *(x for memory in cache._memories for x in memory if x is not None)]
+def addresses_of(cache: Cache) -> list[int]:
+    return [x.data_ptr() for x in (cache._seqlens, *cache._states.flat().values())]
 
 
 def assert_untouched(cache: Cache, twin: Cache) -> None:
-    torch.testing.assert_close(tensors_of(cache), tensors_of(twin), rtol=0, atol=0, equal_nan=True)
-    require(cache._fed == twin._fed, f"the cache counts {cache._fed} slots, not {twin._fed}")
+    torch.testing.assert_close(cache.state_dict(), twin.state_dict(), rtol=0, atol=0, equal_nan=True)
 
 
 class Driver:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from seqmix.layers import SequenceMixer
-from seqmix.layers.options import signature_options
 from seqmix.layers.registry import build, type_options
 
 HIDDEN = 16
@@ -30,7 +29,7 @@ class Subject:
         if isinstance(layer_type, str):
             self._known = type_options(layer_type)
         elif isinstance(layer_type, type) and issubclass(layer_type, SequenceMixer):
-            self._known = signature_options(layer_type)
+            self._known = layer_type.default_options()
         else:
             got = (
                 layer_type if isinstance(layer_type, type) else f"an instance of {type(layer_type).__name__}"

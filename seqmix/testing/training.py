@@ -1,6 +1,7 @@
 """The laws that other people's trainers rely on: gradients, modes, precision, compiling and initialising."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -103,10 +104,10 @@ def compilation(subject: Subject) -> None:
     layer = subject.build_for_kernels()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     x, mask = padded_batch(layer)
-    mask = mask.long()
-    assert_same(
-        outcome(layer, x, compiled, attention_mask=mask), outcome(layer, x, attention_mask=mask), 1e-4
-    )
+    call: dict[str, Any] = {"attention_mask": mask.long()}
+    if not layer.unpad:  # A mask would not show its `mix` a packed row.
+        x, call = x[:1], {"cu_seqlens": torch.tensor([0, 7, 18], device=x.device)}
+    assert_same(outcome(layer, x, compiled, **call), outcome(layer, x, **call), 1e-4)
 
 
 def no_host_reads(subject: Subject) -> None:

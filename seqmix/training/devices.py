@@ -59,7 +59,7 @@ def describe_backends(model: HybridLM, device: torch.device, dtype: torch.dtype 
         op: backend
         for layer in model.modules()
         if isinstance(layer, SequenceMixer)
-        for op, backend in layer._backends(device, dtype).items()
+        for op, backend in layer.backends(device, dtype).items()
     }
     if len(set(by_op.values())) == 1:
         return next(iter(by_op.values()))

@@ -11,19 +11,19 @@ import torch
 from seqmix.ops import backends
 from seqmix.ops.attn.arguments import AttentionOptions
 from seqmix.ops.attn.kernels.decode.passes import TritonDecoder
-from seqmix.ops.attn.kv_cache import LocalPartial
+from seqmix.ops.attn.kv_cache import LocalPartial, PathKVCache
 from seqmix.ops.attn.state import cached_attention, cached_path_attention
 from seqmix.ops.conv.state import cached_convolution
 from seqmix.ops.delta.state import cached_delta_rule
 from seqmix.ops.rope.api import rotate
-from seqmix.ops.state import DecodeMetadata
+from seqmix.ops.state import DecodeMetadata, NamedStates
 from seqmix.testing import accuracy
 from tests.kernels.offline import compiling_for, resources
 
 
 def exercise(dtype, size, full=True):
     """One step of each op, and PaTH's attention for a longer call. ``full`` adds gates and rollback."""
-    states = []
+    states = NamedStates()
     decode = DecodeMetadata(torch.zeros(1, 2, dtype=torch.int32), 1, None, 4 * full, 256, states)
     options = {"length": 1, "key_size": size, "gated": full, "dtype": dtype}
     x = accuracy.make_inputs("delta_rule", **options)
@@ -41,7 +41,12 @@ def exercise(dtype, size, full=True):
         cached_path_attention(decode, **accuracy.make_inputs("path_attention", **options), backend="triton")
         vectors, scalars = torch.zeros(1, 64, 1, size), torch.zeros(1, 64, 1)
         local = LocalPartial(vectors, scalars, vectors, scalars if full else None)
-        TritonDecoder(decode.seqlens, states[-1], AttentionOptions(1.0, None, False), 1).attend(local)
+        TritonDecoder(
+            decode.seqlens,
+            PathKVCache(**states.tensors["path_attention0"]),
+            AttentionOptions(1.0, None, False),
+            1,
+        ).attend(local)
 
 
 def main(capability, dtype, size):

@@ -1,9 +1,9 @@
 """The layers that the cache's tests drive."""
 
-from seqmix.testing.driver import BUDGETS, Driver, assert_untouched, tensors_of
+from seqmix.testing.driver import BUDGETS, Driver, assert_untouched
 from tests.layers.support import known_options, make_kernel_layer, make_layer, unusual_options
 
-__all__ = ["BUDGETS", "Driver", "assert_untouched", "tensors_of"]
+__all__ = ["BUDGETS", "Driver", "assert_untouched"]
 
 
 def torch_layer(name, unusual=True, **options):
@@ -18,4 +18,4 @@ def kernel_layer(name, device, unusual=True, **options):
 
 
 def size_of(cache):
-    return sum(x.nbytes for x in tensors_of(cache))
+    return sum(x.nbytes for x in cache.state_dict().values())

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import seqmix
 from seqmix.distributed import context_parallel
 from tests.distributed.support import check_model, mesh_of
+from tests.layers.manual import manual
 from tests.layers.support import (
     HIDDEN,
     assert_same,
@@ -23,12 +24,16 @@ from tests.layers.support import (
 pytestmark = pytest.mark.xdist_group("gloo")
 
 ALL_TYPES = list(seqmix.layer_types())
+USERS_TYPES = ["MyGLA", "CappedAttention", "RunningSum"]
 
 
 def check_sliced_layer(name):
     rank, size, length = dist.get_rank(), dist.get_world_size(), 76
-    grouped = known_options(name, {"num_kv_heads": 4, "num_v_heads": 16, "conv_size": 4})
-    whole = make_layer(name, num_heads=8, **unusual_options(name) | grouped)
+    if name in USERS_TYPES:
+        whole = make_layer(getattr(manual(), name), num_heads=4)
+    else:
+        grouped = known_options(name, {"num_kv_heads": 4, "num_v_heads": 16, "conv_size": 4})
+        whole = make_layer(name, num_heads=8, **unusual_options(name) | grouped)
     layer = copy.deepcopy(context_parallel(copy.deepcopy(whole), dist.group.WORLD))
     mask = noise(2, length, like=whole, seed=3) > -0.5
     mask[1, : length // 2] = False  # a slice with no real token
@@ -59,7 +64,7 @@ def check_sliced_layer(name):
         assert_same(actual, outcome(whole, x, **whole_keywords))
 
 
-@every_type
+@pytest.mark.parametrize("name", ALL_TYPES + USERS_TYPES)
 @pytest.mark.parametrize("size", [2, 4])
 def test_context_parallel_equals_one_process(name, size, groups):
     groups[size].run(check_sliced_layer, name)

@@ -16,8 +16,9 @@ from hypothesis import settings
 
 import seqmix
 from seqmix import HybridConfig, HybridLM
+from seqmix.distributed.all_to_all import AllToAll
 from seqmix.integrations import fla_layers
-from seqmix.layers.cache import basic_cache_type
+from seqmix.layers.padding import BatchMetadata
 from seqmix.testing.accuracy import relative_error
 from seqmix.testing.driver import BUDGETS, Driver, assert_untouched
 from seqmix.testing.sequences import MASKS, PACKINGS, check_masked, check_packed
@@ -27,7 +28,7 @@ pytestmark = [pytest.mark.usefixtures("untuned"), pytest.mark.filterwarnings("ig
 
 ON_GPU = torch.cuda.is_available()
 THOROUGH = ON_GPU or settings.default.max_examples > 100
-NAMES = [f"fla:{name}" for name in fla_layers.LAYERS]
+NAMES = [f"fla:{cls.name}" for cls in fla_layers.FlaLayer.__subclasses__()]
 
 # A GPU runs bf16, as users do. Two runs then differ by their roundings, which a small gradient magnifies.
 DTYPE, HEAD_DIM, BUDGET = (torch.bfloat16, 64, 1e-1) if ON_GPU else (torch.float32, 16, 1e-3)
@@ -154,15 +155,20 @@ def test_a_compiled_hybrid_trains_under_autocast():
     assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in model.parameters())
 
 
-def test_rollback_is_refused_when_the_cache_is_made():
-    for owner in (make_layer("fla:kda"), make_model(["path", "fla:kda"])):
-        with pytest.raises(NotImplementedError, match=r"fla:kda cannot roll back.*max_rollback=0, got 2"):
-            owner.new_cache(1, max_rollback=2)
+@each_or("fla:mamba2")
+@pytest.mark.usefixtures("runs")
+def test_a_cache_rolls_back_and_is_saved(name, device):
+    layer = make_layer(name, device)
+    cached = Driver(layer, 2, exact=layer, max_rollback=2)
+    cached.feed(4)
+    cached.rollback([2, 1])
+    cached.cache = pickle.loads(pickle.dumps(cached.cache))
+    cached.feed(2)
 
 
 def test_only_a_model_with_a_wrapped_layer_gives_up_graphs():
-    assert basic_cache_type(make_model(["path", "fla:gla"])) == "fla:gla"
-    assert basic_cache_type(make_model(["path"])) is None
+    assert not make_model(["path", "fla:gla"]).new_cache(1).capturable
+    assert make_model(["path"]).new_cache(1).capturable
 
 
 @pytest.mark.gpu
@@ -173,7 +179,7 @@ def test_a_cuda_graph_is_refused_before_any_layer_moves():
     twin = cache.clone()
     with (
         torch.cuda.graph(torch.cuda.CUDAGraph()),
-        pytest.raises(NotImplementedError, match=r"fla:gla .*graph"),
+        pytest.raises(NotImplementedError, match=r"FlaGLA .*graph"),
     ):
         model(ids, cache=cache)
     assert_untouched(cache, twin)
@@ -194,9 +200,9 @@ def test_float64_and_context_parallelism_are_refused(device):
     layer = make_layer("fla:gla", device, dtype=torch.float64)
     with pytest.raises(TypeError, match=r"fla:gla runs in bfloat16.* but x is torch\.float64"):
         layer(tokens(layer, 1, 2))
-    layer._split = SimpleNamespace()
-    with pytest.raises(NotImplementedError, match="fla:gla cannot run under context parallelism"):
-        layer(tokens(layer, 1, 2))
+    layer.float()._split = AllToAll(SimpleNamespace(rank=lambda: 0, size=lambda: 2))
+    with pytest.raises(ValueError, match=r"context parallelism over 2 ranks .* heads of fla:gla=1"):
+        layer(tokens(layer, 1, 2), metadata=BatchMetadata())
 
 
 def test_a_missing_extra_is_named(monkeypatch):

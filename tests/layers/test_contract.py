@@ -1,36 +1,20 @@
 """`check_layer` itself: it passes the manual's layers, and each law catches a layer broken on purpose."""
 
 import re
-import sys
 from pathlib import Path
-from types import ModuleType
 
 import pytest
 import torch
 from torch import nn
 
 from seqmix import testing
-from seqmix.layers import Cache, DeltaNet, MixContext, TAPEAttention, registry
+from seqmix.layers import Cache, DeltaNet, MixContext, TAPEAttention
 from seqmix.testing import LAWS, check_layer
-
-PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
-
-
-def test_the_manuals_layers_keep_every_law(monkeypatch):
-    monkeypatch.setattr(registry, "_TYPES", dict(registry._TYPES))
-    # torch.compile looks a function's globals up through its module.
-    monkeypatch.setitem(sys.modules, "example", ModuleType("example"))
-    names = vars(sys.modules["example"])
-    for code in re.findall(r"```python\n(.*?)```", PAGE, re.S):
-        exec(code, names)
-    with pytest.raises(AssertionError, match=r"'cache_splits': NotImplementedError: RunningSum cannot take"):
-        check_layer(names["RunningSum"], laws="cache_splits")
-    with pytest.raises(AssertionError, match="'cache_select': nothing was raised"):
-        check_layer("smoothed_values", laws="cache_select", cacheable=False)
+from tests.layers.manual import PAGE
 
 
 def test_the_manual_lists_the_laws():
-    assert tuple(re.findall(r"^\| `(\w+)` \|", PAGE, re.M)) == LAWS
+    assert tuple(re.findall(r"^\| `(\w+)` \|", PAGE.partition("| law |")[2], re.M)) == LAWS
 
 
 def spoiled(change):
@@ -44,8 +28,10 @@ def spoiled(change):
 
 
 class IgnoresBoundaries(DeltaNet):
+    unpad = True
+
     def mix(self, heads, context):
-        return super().mix(heads, MixContext())
+        return super().mix(heads, MixContext(heads["v"].shape, heads["v"].device))
 
 
 class SeesOneToken(DeltaNet):

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import seqmix
-from seqmix.layers import MixContext
-from seqmix.layers.frequencies import Frequencies
+from seqmix.layers import MixContext, RotaryEmbedding
 from seqmix.ops.rope.api import rotate
 from seqmix.testing.accuracy import differentiate, relative_error
 from tests.layers.support import HIDDEN, assert_same, make_layer, noise, outcome, unusual_options
@@ -37,8 +36,8 @@ def test_scaled_frequencies_are_transformers(scaling, fraction):
     parameters = scaling | {"rope_theta": 5e4, "partial_rotary_factor": fraction}
     config = LlamaConfig(head_dim=64, max_position_embeddings=8192, rope_parameters=parameters)
     theta, gain = ROPE_INIT_FUNCTIONS[scaling["rope_type"]](config)
-    ours = Frequencies(64, 5e4, fraction, scaling)
-    torch.testing.assert_close(ours.on(CPU).float(), theta, rtol=2e-6, atol=0)
+    ours = RotaryEmbedding(64, rope_base=5e4, rope_fraction=fraction, rope_scaling=scaling)
+    torch.testing.assert_close(ours.frequencies(CPU).float(), theta, rtol=2e-6, atol=0)
     assert ours.gain == pytest.approx(gain)
 
 
@@ -67,7 +66,7 @@ def test_bad_rope_options(options, error, message):
 def test_rotation_is_exact_at_position_ten_million(backend, size, pairs, rows, has_stream, device):
     x = torch.randn(2, 37, 3, size, generator=torch.Generator().manual_seed(0)).to(device)
     positions = 10**7 * torch.arange(1, rows + 1, device=device)[:, None] + torch.arange(37, device=device)
-    theta = Frequencies(2 * pairs, 1e4, 1, None).on(device)
+    theta = RotaryEmbedding(2 * pairs).frequencies(device)
 
     inputs = {"x": x} | ({"stream": x.flip(0, 1)[..., : 2 * pairs]} if has_stream else {})
 
@@ -90,7 +89,7 @@ def test_rotation_is_exact_at_position_ten_million(backend, size, pairs, rows, h
 def test_the_rotation_passes_opcheck(has_stream, device):
     x, positions = torch.randn(2, 5, 3, 8, device=device, requires_grad=True), torch.arange(5, device=device)
     stream = torch.randn_like(x, requires_grad=True) if has_stream else None
-    arguments = x, positions[None], Frequencies(8, 1e4, 1, None).on(device), stream, 1.5
+    arguments = x, positions[None], RotaryEmbedding(8).frequencies(device), stream, 1.5
     assert set(torch.library.opcheck(torch.ops.seqmix.rotate, arguments).values()) == {"SUCCESS"}
 
 
@@ -98,7 +97,7 @@ def test_the_rotation_passes_opcheck(has_stream, device):
 def test_alibi_slopes_are_blooms(heads):
     from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
-    g = seqmix.build("alibi", 24, heads).project_in(torch.zeros(1, 1, 24), MixContext())["g"]
+    g = seqmix.build("alibi", 24, heads).project_in(torch.zeros(1, 1, 24), MixContext((1, 1), CPU))["g"]
     torch.testing.assert_close(-g.flatten(), build_alibi_tensor(torch.ones(1, 2), heads, g.dtype)[:, 0, 1])
 
 
@@ -158,8 +157,8 @@ def test_tape_follows_its_equations_from_any_first_position(shift):
 
 def test_shifting_all_of_tapes_positions_changes_nothing(monkeypatch):
     model, ids = make_model(HYBRID, **unusual_options("tape"))
-    expected, positions = gradients(model, model(ids)), MixContext._positions
-    monkeypatch.setattr(MixContext, "_positions", lambda self, x: positions(self, x) + 1000)
+    expected, positions = gradients(model, model(ids)), MixContext.positions.fget
+    monkeypatch.setattr(MixContext, "positions", property(lambda self: positions(self) + 1000))
     shifted = gradients(model, model(ids))
     assert_same(shifted, expected)
     assert not torch.equal(shifted["output"], expected["output"])

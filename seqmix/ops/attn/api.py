@@ -9,6 +9,7 @@ from seqmix.ops.attn import chunked, op, reference, sdpa
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions, checked
 from seqmix.ops.backends import resolve_backend_for
 from seqmix.ops.checks import Shapes
+from seqmix.ops.varlen import Varlen
 
 _BACKENDS = {"reference": reference.attention, "torch": chunked.attention, "triton": op.attention}
 
@@ -23,7 +24,7 @@ def path_attention(
     g: Tensor | None = None,
     scale: float | None = None,
     window: int | None = None,
-    cu_seqlens: Tensor | None = None,
+    cu_seqlens: Tensor | Varlen | None = None,
     prune: bool | None = None,
     backend: str = "auto",
 ) -> Tensor:
@@ -56,8 +57,10 @@ def path_attention(
     Returns:
         The output, ``[B, T, HQ, V]``, in the dtype of ``v``.
     """
-    inputs = AttentionInputs(q, k, v, w, beta, g, cu_seqlens)
-    inputs, options = checked("path_attention", Shapes(), inputs, scale=scale, window=window, prune=prune)
+    inputs = AttentionInputs(q, k, v, w, beta, g)
+    inputs, options = checked(
+        "path_attention", Shapes(), inputs, scale=scale, window=window, cu_seqlens=cu_seqlens, prune=prune
+    )
     return dispatch("path_attention", inputs, options, backend)
 
 
@@ -69,7 +72,7 @@ def attention(
     g: Tensor | None = None,
     scale: float | None = None,
     window: int | None = None,
-    cu_seqlens: Tensor | None = None,
+    cu_seqlens: Tensor | Varlen | None = None,
     prune: bool | None = None,
     backend: str = "auto",
 ) -> Tensor:
@@ -81,8 +84,10 @@ def attention(
     has a fused kernel for the input. Its backward may not repeat bit for bit, so it is left out under
     ``torch.use_deterministic_algorithms(True)``.
     """
-    inputs = AttentionInputs(q, k, v, g=g, cu_seqlens=cu_seqlens)
-    inputs, options = checked("attention", Shapes(), inputs, scale=scale, window=window, prune=prune)
+    inputs = AttentionInputs(q, k, v, g=g)
+    inputs, options = checked(
+        "attention", Shapes(), inputs, scale=scale, window=window, cu_seqlens=cu_seqlens, prune=prune
+    )
     return dispatch("attention", inputs, options, backend)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from seqmix.ops import checks
+from seqmix.ops.varlen import Varlen
 
 
 class AttentionInputs(NamedTuple):
@@ -32,6 +33,7 @@ def checked(
     *,
     scale: float | None = None,
     window: int | None = None,
+    cu_seqlens: Tensor | Varlen | None = None,
     prune: bool | None = None,
 ) -> tuple[AttentionInputs, AttentionOptions]:
     """Check a call of ``op``, and fill in the defaults."""
@@ -50,4 +52,4 @@ def checked(
     prune = q.dtype.itemsize == 2 if prune is None else prune
     checks.check_flag("prune", prune)
     options = AttentionOptions(checks.checked_scale(scale, shapes["K"]), checks.checked_window(window), prune)
-    return inputs._replace(cu_seqlens=checks.checked_boundaries(inputs.cu_seqlens, shapes)), options
+    return inputs._replace(cu_seqlens=checks.checked_boundaries(cu_seqlens, shapes)), options

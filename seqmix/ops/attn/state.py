@@ -48,7 +48,9 @@ def cached_attention(
     """``ops.attention`` for the tokens of this call, which then join the cache."""
     inputs, options = checked("attention", decode.checked_shapes(), AttentionInputs(q, k, v, g=g), **keywords)
     chosen, inputs = resolve_backend_for(backend, "attention", k, v), _as_cached(inputs)
-    cache = decode.recall(lambda: _new_cache(inputs), lambda old: kv_cache.grown(old, decode, options.window))
+    cache = decode.recall(
+        "attention", lambda: _new_cache(inputs), lambda old: kv_cache.grown(old, decode, options.window)
+    )
     decoder = _decoder(chosen, decode, cache, options, query_heads=q.shape[2])
     if not isinstance(decoder, TorchDecoder) and decode.tokens <= MAX_DECODE_TOKENS:
         return kv_cache.trimmed(decoder.plain_step(inputs), v.shape[3])
@@ -83,7 +85,9 @@ def cached_path_attention(
     inputs, options = checked("path_attention", decode.checked_shapes(), inputs, **keywords)
     backend, inputs = resolve_backend_for(backend, "path_attention", k, v), _as_cached(inputs)
     cache = decode.recall(
-        lambda: _new_path_cache(decode, inputs), lambda old: kv_cache.grown(old, decode, options.window)
+        "path_attention",
+        lambda: _new_path_cache(decode, inputs),
+        lambda old: kv_cache.grown(old, decode, options.window),
     )
     decoder = _decoder(backend, decode, cache, options, query_heads=q.shape[2])
     if not isinstance(decoder, TorchDecoder) and decode.tokens <= MAX_DECODE_TOKENS:

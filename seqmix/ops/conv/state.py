@@ -19,7 +19,7 @@ def cached_convolution(
 ) -> Tensor:
     """``short_convolution`` for the tokens of this call, ``x [B, T, H, D]``, which then join the cache."""
     gap = weight.shape[-1] - 1
-    ring = decode.recall(lambda: ConvState(rings.new_ring(x, max(gap + decode.max_rollback, 1)))).x
+    ring = decode.recall("conv", lambda: ConvState(rings.new_ring(x, max(gap + decode.max_rollback, 1)))).x
     if decode.tokens <= MAX_DECODE_TOKENS and may_fuse(backend, x):
         from seqmix.ops.conv.kernels.decode import convolution_step
 

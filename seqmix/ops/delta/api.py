@@ -9,6 +9,7 @@ from seqmix.ops.backends import resolve_backend_for
 from seqmix.ops.checks import Shapes, check_flag
 from seqmix.ops.delta import chunked, op, reference
 from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions, checked
+from seqmix.ops.varlen import Varlen
 
 _BACKENDS = {"reference": reference.delta_rule, "torch": chunked.delta_rule, "triton": op.delta_rule}
 
@@ -24,7 +25,7 @@ def delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     normalize_qk: bool = False,
-    cu_seqlens: Tensor | None = None,
+    cu_seqlens: Tensor | Varlen | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """The delta rule of DeltaNet, or of Gated DeltaNet when ``g`` is given.
@@ -59,8 +60,8 @@ def delta_rule(
         The output, ``[B, T, HV, V]`` in the dtype of ``v``, and the final state, which is None unless
         ``output_final_state`` is set.
     """
-    inputs = DeltaInputs(q, k, v, beta, g, initial_state, cu_seqlens)
-    inputs, options = checked(Shapes(), inputs, scale=scale, normalize_qk=normalize_qk)
+    inputs = DeltaInputs(q, k, v, beta, g, initial_state)
+    inputs, options = checked(Shapes(), inputs, scale=scale, normalize_qk=normalize_qk, cu_seqlens=cu_seqlens)
     check_flag("output_final_state", output_final_state)
     out, state = dispatch(inputs, options, backend)
     return out, state if output_final_state else None

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from seqmix.ops import checks
 from seqmix.ops.backends import working_dtype
+from seqmix.ops.varlen import Varlen
 
 
 class DeltaInputs(NamedTuple):
@@ -29,7 +30,12 @@ def sequence_count(inputs: DeltaInputs) -> int:
 
 
 def checked(
-    shapes: checks.Shapes, inputs: DeltaInputs, *, scale: float | None = None, normalize_qk: bool = False
+    shapes: checks.Shapes,
+    inputs: DeltaInputs,
+    *,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    cu_seqlens: Tensor | Varlen | None = None,
 ) -> tuple[DeltaInputs, DeltaOptions]:
     """Check a call, and fill in the defaults."""
     q, k, v = inputs.q, inputs.k, inputs.v
@@ -43,7 +49,7 @@ def checked(
     checks.check_grouping("v", shapes["HV"], shapes["H"])
     checks.check_flag("normalize_qk", normalize_qk)
     options = DeltaOptions(checks.checked_scale(scale, shapes["K"]), normalize_qk)
-    inputs = inputs._replace(cu_seqlens=checks.checked_boundaries(inputs.cu_seqlens, shapes))
+    inputs = inputs._replace(cu_seqlens=checks.checked_boundaries(cu_seqlens, shapes))
     if inputs.initial_state is not None:
         shapes["sequences"] = sequence_count(inputs)
         shapes.check("initial_state", inputs.initial_state, "sequences HV K V")

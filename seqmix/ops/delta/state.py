@@ -40,7 +40,7 @@ def cached_delta_rule(
     """The output of ``ops.delta_rule`` for the tokens of this call, which then join the cache."""
     inputs, options = checked(decode.checked_shapes(), DeltaInputs(q, k, v, beta, g), **keywords)
     backend = resolve_backend_for(backend, "delta_rule", k, v)
-    cache = decode.recall(lambda: _new_state(inputs, decode.max_rollback))
+    cache = decode.recall("delta_rule", lambda: _new_state(inputs, decode.max_rollback))
     if backend == "triton" and decode.tokens <= MAX_DECODE_TOKENS:
         from seqmix.ops.delta.kernels.decode import delta_step
 

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqmix.layers import PaTHAttention, PaTHFoXAttention
-from seqmix.layers.frequencies import Frequencies
+from seqmix.layers import PaTHAttention, PaTHFoXAttention, RotaryEmbedding
 from seqmix.layers.options import whole_number
 from seqmix.layers.registry import type_options
 from seqmix.models import HybridConfig, HybridLM
@@ -94,6 +93,6 @@ def _start(layer: nn.Module, rope: LayerSpec) -> None:
 
 def _frequencies(rope: LayerSpec, head_dim: int) -> Tensor:
     """Of each channel, before any scaling. A channel that does not turn counts as the slowest."""
-    frequencies = Frequencies(head_dim, rope["rope_base"], rope["rope_fraction"], None)
-    turning = frequencies.on(torch.device("cpu")).float().repeat(2)
-    return F.pad(turning, (0, head_dim - len(turning)), value=1 / frequencies.base)
+    rotary = RotaryEmbedding(head_dim, rope_base=rope["rope_base"], rope_fraction=rope["rope_fraction"])
+    turning = rotary.frequencies(torch.device("cpu")).float().repeat(2)
+    return F.pad(turning, (0, head_dim - len(turning)), value=1 / rotary.base)

@@ -1,0 +1,77 @@
+"""The small modules that layers are built from. `RotaryEmbedding` is in rotary.py."""
+
+import torch
+from torch import Tensor, nn
+
+from seqmix.layers.context import MixContext
+from seqmix.layers.options import positive_float, positive_int
+from seqmix.ops.norm.api import rms_norm
+
+
+class ShortConvolution(nn.Module):
+    """A causal depthwise convolution followed by SiLU. It never crosses the start of a document.
+
+    Args:
+        channels: `heads * dim` of its input. Each channel has a filter of its own.
+        conv_size: The width of the filters.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        conv_size: int = 4,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        shape = (positive_int("channels", channels), 1, positive_int("conv_size", conv_size))
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.weight.shape[-1] ** -0.5
+        nn.init.uniform_(self.weight, -bound, bound)
+
+    def forward(self, x: Tensor, context: MixContext, *, unit_length: bool = False) -> Tensor:
+        """Convolve `x`, `[batch, time, heads, dim]`, in a layer's `mix`.
+
+        With `unit_length`, each head of the result is scaled to length 1, in float32 at least.
+        """
+        return context.short_convolution(x, self.weight, unit_length=unit_length)
+
+    def extra_repr(self) -> str:
+        return f"channels={len(self.weight)}, conv_size={self.weight.shape[-1]}"
+
+
+class RMSNorm(nn.RMSNorm):
+    """An RMS norm over the last axis, with an optional gate. It keeps its input's dtype under autocast.
+
+    Args:
+        size: The length of that axis.
+        eps: Added to the mean square.
+    """
+
+    eps: float
+
+    def __init__(
+        self,
+        size: int,
+        eps: float = 1e-5,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(positive_int("size", size), positive_float("eps", eps), device=device, dtype=dtype)
+
+    def forward(self, x: Tensor, gate: Tensor | None = None, *, backend: str = "torch") -> Tensor:
+        """Return the norm of `x`, times `silu(gate)` if there is one. `"auto"` fuses the two on a GPU."""
+        return rms_norm(x, self.weight, gate=gate, eps=self.eps, backend=backend)
+
+
+class ForgetProjection(nn.Linear):
+    """An `nn.Linear` whose bias starts at 0, for the logits of a forget gate."""
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.zeros_(self.bias)
