@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -14,6 +12,7 @@ from seqmix import HybridLM
 from seqmix.layers import PaTHAttention, registry
 from seqmix.layers.stream import StreamMixer
 from seqmix.models import parts
+from tests.layers.manual import manual
 from tests.layers.support import every_type, unusual_options
 from tests.models.support import FORMAT_1, IDS, assert_same_model, make_model
 
@@ -66,16 +65,12 @@ def private_registry(monkeypatch):
 
 
 def test_the_manuals_own_type_builds_saves_and_loads(private_registry, tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
-    (example,) = [
-        code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "@seqmix.register" in code
-    ]
-    exec(example, {"__name__": "example"})
-    model = make_model("SmoothedValues,path", layer_options={"smoothed_values": {"decay": 0.5}})
+    registry._TYPES.update(manual().types)
+    model = make_model("capped,MyGLA", layer_options={"capped": {"cap": 0.5}})
     model.save(tmp_path)
     loaded = HybridLM.load(tmp_path)
     assert_same_model(loaded, model)
-    assert loaded.layers[0].mixer.decay == 0.5
+    assert loaded.layers[0].mixer.cap == 0.5
     mask = torch.tensor([[0, 1, 1, 0, 1, 1], [1] * 6], dtype=torch.bool)
     logits = loaded(IDS, attention_mask=mask)
     torch.testing.assert_close(logits[0, mask[0]], loaded(IDS[:1, mask[0]])[0])
@@ -85,8 +80,8 @@ def test_the_manuals_own_type_builds_saves_and_loads(private_registry, tmp_path)
         torch.cat([loaded(part, cache=cache) for part in IDS.split(4, 1)], 1), loaded(IDS)
     )
 
-    del registry._TYPES["smoothed_values"]
-    with pytest.raises(ValueError, match=r"config\.json: unknown layer type 'smoothed_values'"):
+    del registry._TYPES["my_gla"]
+    with pytest.raises(ValueError, match=r"config\.json: unknown layer type 'my_gla'"):
         HybridLM.load(tmp_path)
 
 
