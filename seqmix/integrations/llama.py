@@ -13,11 +13,19 @@ import torch
 from seqmix.integrations.extras import import_transformers
 from seqmix.layers.options import positive_float
 from seqmix.models import HybridConfig, HybridLM
+from seqmix.models.limits import checked_size
 
 __all__ = ["load_llama"]
 
 _MODEL_TYPES = ("llama", "mistral", "qwen3")
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_LENGTH = "original_max_position_embeddings"
+# The numbers that transformers reads for each type of RoPE. It ignores any others.
+_ROPE_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", _LENGTH, "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", _LENGTH, "beta_fast", "beta_slow"),
+}
 
 # The only value of each option that a HybridLM reproduces.
 _FIXED = {
@@ -26,6 +34,7 @@ _FIXED = {
     "mlp_bias": False,
     "attention_dropout": 0,
     "is_causal": True,
+    "is_heterogeneous": False,
     "quantization_config": None,
 }
 _NOT_FOUND = "there is no folder {}, and no model of that name could be read from the Hugging Face Hub"
@@ -48,15 +57,17 @@ def load_llama(source: str | os.PathLike[str], *, dtype: torch.dtype = torch.flo
     with _explained(
         f"cannot load the config of {source}" if Path(source).exists() else _NOT_FOUND.format(source)
     ):
-        model_type = transformers.PreTrainedConfig.get_config_dict(source)[0].get("model_type")
-    _check(source, "model_type", model_type, _MODEL_TYPES)
+        stored = {**transformers.PreTrainedConfig.get_config_dict(source)[0]}
+    _check(source, "model_type", stored.get("model_type"), _MODEL_TYPES)
     with _explained(f"cannot load the config of {source}"):
+        if isinstance(stored.get("num_hidden_layers"), int):  # Their config makes lists of this length.
+            checked_size("num_layers", stored["num_hidden_layers"])
         # Its attention never runs, so one that needs another package is no obstacle.
         theirs = transformers.AutoConfig.from_pretrained(
             source, trust_remote_code=False, attn_implementation="eager"
         )
     try:
-        model = _empty_model(_translate(source, theirs))
+        model = HybridLM._built_on("meta", _translate(source, theirs))
     except TypeError as error:
         raise ValueError(f"{source} has an option that seqmix cannot reproduce: {error}") from error
     with _explained(f"cannot load the weights of {source}"):
@@ -86,12 +97,7 @@ def _explained(problem: str) -> Iterator[None]:
         yield
     except Exception as error:
         kind = OSError if isinstance(error, OSError) else ValueError
-        raise kind(f"{problem}: {str(error) or type(error).__name__}") from error
-
-
-def _empty_model(config: HybridConfig) -> HybridLM:
-    with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        return HybridLM(config)
+        raise kind(f"{problem}: {' '.join(str(error).split()) or type(error).__name__}") from error
 
 
 def _check_folder(source: str | os.PathLike[str]) -> None:
@@ -136,21 +142,23 @@ def _translate(source: object, theirs: Any) -> HybridConfig:
 
 
 def _rope_options(source: object, theirs: Any) -> dict[str, Any]:
-    scaling = {name: value for name, value in theirs.rope_parameters.items() if value is not None}
-    scaling.pop("type", None)  # the older spelling, which transformers has copied to rope_type
-    _check(source, "rope_type", scaling.get("rope_type"), _ROPE_TYPES)
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    # As their model does when it is built. Only then have the keys at the top of config.json been applied.
+    theirs.standardize_rope_params()
+    given, kind = theirs.rope_parameters, theirs.rope_parameters.get("rope_type")
+    _check(source, "rope_type", kind, tuple(_ROPE_KEYS))
     # These models' own code rotates whole heads, whatever this says.
-    _check(source, "partial_rotary_factor", scaling.pop("partial_rotary_factor", 1), (1,))
+    _check(source, "partial_rotary_factor", given.get("partial_rotary_factor") or 1, (1,))
     _check(source, "rope_interleaved", getattr(theirs, "rope_interleaved", False), (False,))
-    base = positive_float("rope_theta", scaling.pop("rope_theta", None))
-    if scaling["rope_type"] == "default":
-        for name in scaling.keys() - {"rope_type"}:
-            _check(source, name, scaling[name], (None,))
-    if scaling["rope_type"] == "yarn":
-        scaling.setdefault(
-            "factor", theirs.max_position_embeddings / scaling["original_max_position_embeddings"]
-        )
-    return {"rope_base": base, "rope_scaling": None if scaling["rope_type"] == "default" else scaling}
+    scaling = {"rope_type": kind} | {name: given[name] for name in _ROPE_KEYS[kind] if given.get(name)}
+    base = positive_float("rope_theta", given.get("rope_theta"))
+    if kind == "yarn":
+        with _explained(f"cannot read the RoPE settings of {source}"):
+            scaling["attention_factor"] = ROPE_INIT_FUNCTIONS[kind](theirs)[1]
+        scaling.setdefault("factor", theirs.max_position_embeddings / scaling[_LENGTH])
+        scaling["truncate"] = bool(given.get("truncate", True))
+    return {"rope_base": base, "rope_scaling": None if kind == "default" else scaling}
 
 
 def _windows(source: object, theirs: Any) -> list[int | None]:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -84,6 +84,14 @@ class Backbone(nn.Module):
         """The shared weight keeps the output layer's start values: an embedding's would give huge logits."""
         if self.config.tie_word_embeddings:
             self.embed_tokens.weight = self.lm_head.weight
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to_empty` makes a new parameter for each use of a tied one."""
+        was_tied = self.embed_tokens.weight is self.lm_head.weight
+        super()._apply(fn, recurse)
+        if was_tied:
+            self._tie()
+        return self
 
     def _hidden_states(
         self,

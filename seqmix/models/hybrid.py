@@ -1,7 +1,7 @@
 """A causal language model whose blocks may each use a different layer type."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -117,15 +117,7 @@ class HybridLM(Backbone):
         with torch.random.fork_rng(devices=[]), torch.device(device):
             return cls(config)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to_empty` makes a new parameter for each use of a tied one."""
-        was_tied = self.embed_tokens.weight is self.lm_head.weight
-        super()._apply(fn, recurse)
-        if was_tied:
-            self._tie()
-        return self
-
 
 def _tie_again(model: HybridLM, incompatible_keys: object) -> None:
-    """So does `load_state_dict(assign=True)`."""
+    """`load_state_dict(assign=True)` makes a new parameter for each use of a tied one."""
     model._tie()

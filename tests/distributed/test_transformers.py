@@ -1,13 +1,15 @@
-"""transformers' form of the model under context parallelism."""
+"""transformers' form of the model under context parallelism and FSDP2."""
 
 import copy
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from seqmix.distributed import context_parallel
-from tests.integrations.support import make_model, random_ids
+from tests.integrations.support import assert_freshly_initialised, hf, make_model, random_ids
 
 pytestmark = pytest.mark.xdist_group("gloo")
 
@@ -47,6 +49,23 @@ def check_refusals():
         model(own(IDS), cu_seq_lens_q=torch.tensor([0, 6]))
     with pytest.raises(ValueError, match="labels need shift_labels"):
         model(own(IDS), labels=own(IDS))
+
+
+def check_sharded_initialisation():
+    config = make_model(tie_word_embeddings=True).config
+    for initialise in (lambda model: model.apply(model._init_weights), lambda model: model.init_weights()):
+        with torch.device("meta"):
+            model = hf.SeqmixForCausalLM(config)
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+        for tensor in model.to_empty(device="cpu").state_dict().values():
+            tensor.fill_(torch.nan)
+        initialise(model)
+        assert_freshly_initialised({name: x.full_tensor() for name, x in model.state_dict().items()}, config)
+
+
+def test_a_model_sharded_on_meta_is_initialised_whole(groups):
+    groups[2].run(check_sharded_initialisation)
 
 
 @pytest.mark.parametrize("check", [check_slices, check_refusals])

@@ -61,6 +61,32 @@ def test_logits_match_before_and_after_a_save(name, tmp_path):
     assert_same_logits(HybridLM.load(tmp_path / "ours"), theirs)
 
 
+YARN = {"rope_type": "yarn", "factor": 4.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LENGTH = "original_max_position_embeddings"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_parameters": YARN, LENGTH: 16},
+        {"rope_parameters": LLAMA3, LENGTH: 16},
+        {"rope_scaling": YARN | {LENGTH: 512}, LENGTH: 16, "rope_theta": 500},
+        {"rope_scaling": LLAMA3 | {LENGTH: 512}, LENGTH: 16},
+        {"rope_scaling": LLAMA3, "max_position_embeddings": 32},
+        {"rope_scaling": {"type": "yarn", "factor": None, LENGTH: 16}, "max_position_embeddings": 128},
+        {"rope_scaling": YARN | {LENGTH: 64, "mscale": 2.0, "mscale_all_dim": 0.5, "finetuned": True}},
+        {"rope_scaling": YARN | {LENGTH: 64, "attention_factor": 0.7, "beta_fast": None, "truncate": False}},
+        {"rope_scaling": {"type": "linear", "factor": 2.0, LENGTH: 16}},
+        {"rope_parameters": {"rope_type": "default", "factor": 2.0, "rope_theta": 50}, "rope_theta": 9000},
+    ],
+)
+def test_every_spelling_of_rope_gives_transformers_logits(changes, tmp_path):
+    save_llama(tmp_path, num_hidden_layers=1)
+    edit_config(tmp_path, **{"rope_parameters": None} | changes)
+    assert_same_logits(load_llama(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
 def test_an_older_config_and_shards_load_in_any_dtype(tmp_path):
     theirs = save_llama(tmp_path / "new", **FAMILY["linear"])
     theirs.save_pretrained(tmp_path, max_shard_size="40KB")
@@ -96,13 +122,13 @@ def test_the_real_smollm2_matches_in_float32():
         ({"rope_interleaved": True}, "rope_interleaved=True"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
-        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "twist": 1}}, "twist"),
-        ({"rope_parameters": {"rope_type": "default", "twist": 1}}, "twist"),
         (
             {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]},
             "ministral|layer_types",
         ),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),
+        ({"model_type": "qwen3", "num_hidden_layers": 10**9}, "num_layers must be at most 4,096"),
+        ({"vocab_size": 10**10}, "vocab_size must be at most"),
     ],
 )
 def test_an_option_that_cannot_be_reproduced_is_named_before_weights_are_read(changes, message, tmp_path):

@@ -1,11 +1,13 @@
 """`speed_up` changes who computes the delta rule, and not the result."""
 
+import functools
+
 import pytest
 import torch
 
 from seqmix import ops
 from seqmix.testing.accuracy import relative_error
-from tests.integrations.peers import every_family, make_peer, modeling_modules
+from tests.integrations.peers import every_family, make_peer, modeling_modules, transformers
 
 hf = pytest.importorskip("seqmix.integrations.transformers")
 
@@ -13,6 +15,7 @@ pytestmark = pytest.mark.xdist_group("fla")
 
 IDS = torch.randint(1, 32, (2, 70), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(70) >= torch.tensor([[0], [5]])).long()
+DOCUMENTS = [ids.tolist() for ids in IDS[0, :36].split([12, 9, 15])]
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +34,18 @@ def logits_and_gradients(model):
     loss = torch.nn.functional.cross_entropy(logits.float(), ids.roll(1, 1)[mask.bool()])
     names, parameters = zip(*model.named_parameters(), strict=True)
     return {"logits": logits, **dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))}
+
+
+def with_gradient(model, logits):
+    return logits.detach(), *torch.autograd.grad(logits.square().sum(), model.get_input_embeddings().weight)
+
+
+@functools.cache
+def alone(family, device):
+    """A stock model, and what it gives for each of the documents in a call of its own."""
+    model = make_peer(family).to(device)
+    logits = [model(torch.tensor([ids], device=device)).logits[0] for ids in DOCUMENTS]
+    return model, with_gradient(model, torch.cat(logits))
 
 
 @every_family
@@ -74,17 +89,51 @@ def test_cached_generation_matches_the_stock_models(family, calls, device):
     assert [call["initial_state"] is not None for call in calls] == [False, True, True, True]
 
 
-def test_the_state_restarts_at_each_packed_document():
-    layer = make_peer("qwen3_5", linear_conv_kernel_dim=1).model.layers[0].linear_attn
-    x = torch.randn(1, 12, 32)
-    separate = torch.cat([layer(x[:, :5]), layer(x[:, 5:])], dim=1)
+@every_family
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"return_flash_attn_kwargs": True},
+        {"return_position_ids": False, "return_flash_attn_kwargs": True},
+        {"return_position_ids": False, "return_seq_idx": True},
+    ],
+    ids=",".join,
+)
+def test_packed_documents_get_their_own_logits_and_gradients(family, options, device):
+    model, expected = alone(family, device)
+    batch = transformers.DataCollatorWithFlattening(**options)([{"input_ids": ids} for ids in DOCUMENTS])
     hf.speed_up()
-    assert relative_error(layer(x, cu_seq_lens_q=torch.tensor([0, 5, 12])), separate) < 1e-5
+    logits = model(**{name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}).logits
+    for actual, own in zip(with_gradient(model, logits[0]), expected, strict=True):
+        assert relative_error(actual, own) < 1e-4
+
+
+@every_family
+@pytest.mark.parametrize("mark", ["position_ids", "cu_seq_lens_q"])
+def test_packed_rows_may_be_several_and_padded(family, mark, device):
+    (model, (expected, _)), (a, b, c) = alone(family, device), DOCUMENTS
+    ids = torch.tensor([[0, *a, *b, 0], [*[0] * 8, *c]], device=device)
+    positions = [[0, *range(12), *range(9), 0], [*[0] * 8, *range(15)]]
+    marks = torch.tensor(positions if mark == "position_ids" else [0, 12, 21, 36], device=device)
+    hf.speed_up()
+    hidden = model.model(ids, ids > 0, **{mark: marks}).last_hidden_state
+    assert relative_error(model.lm_head(hidden[ids > 0]), expected) < 1e-4
+
+
+def test_packing_that_cannot_be_honoured_is_refused():
+    model, positions = make_peer("qwen3_5"), torch.arange(8)[None] % 4
+    hf.speed_up()
+    with pytest.raises(ValueError, match="packed documents cannot be cached"):
+        model(IDS[:1, :8], position_ids=positions, past_key_values=transformers.DynamicCache())
+    with pytest.raises(ValueError, match="no padding inside it"):
+        model(IDS[:1, :8], position_ids=positions, attention_mask=positions != 1)
 
 
 def test_one_undo_restores_everything_and_a_refusal_changes_nothing(calls, monkeypatch):
     def contents():
-        return [dict(vars(module)) for module in modeling_modules().values()]
+        modules = modeling_modules()
+        return [dict(vars(owner)) for owner in (*modules.values(), modules["qwen3_5"].Qwen3_5TextModel)]
 
     before = contents()
     hf.speed_up()

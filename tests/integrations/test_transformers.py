@@ -5,12 +5,11 @@ import json
 import sys
 
 import pytest
-import safetensors.torch
 import torch
 
 import seqmix
 from seqmix import HybridConfig, HybridLM, cli
-from seqmix.layers import PaTHAttention, registry
+from seqmix.models.parts import GeGLU
 from tests.integrations.support import hf, make_model, random_ids, transformers
 from tests.layers.support import every_type
 from tests.models.support import FORMAT_1
@@ -70,40 +69,6 @@ def test_folders_go_both_ways(tied, shard_size, tmp_path):
         assert (each.lm_head.weight is each.embed_tokens.weight) == tied
 
 
-def test_a_new_model_starts_as_a_hybrid_lm_does():
-    model = make_model()
-    torch.manual_seed(0)
-    fresh = transformers.AutoModelForCausalLM.from_config(model.config, dtype=torch.float32)
-    torch.manual_seed(0)
-    assert_same_model(fresh, HybridLM(model.config._as_hybrid()))
-    assert model.config.num_hidden_layers == len(model.layers)
-
-
-def test_missing_tensors_are_initialised_and_loaded_ones_kept(tmp_path):
-    model = make_model().float()
-    model.save_pretrained(tmp_path)
-    kept = {name: x for name, x in model.state_dict().items() if name != "layers.0.mixer.dt_bias"}
-    safetensors.torch.save_file(kept, tmp_path / "model.safetensors", metadata={"format": "pt"})
-    loaded = load(tmp_path)
-    torch.testing.assert_close({name: loaded.state_dict()[name] for name in kept}, kept, rtol=0, atol=0)
-    step = torch.nn.functional.softplus(loaded.layers[0].mixer.dt_bias)
-    assert ((step >= 0.001) & (step <= 0.1)).all()
-    assert loaded.layers[0].mixer.A_log._no_weight_decay
-
-
-def test_a_buffer_that_is_not_saved_comes_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "_TYPES", dict(registry._TYPES))
-
-    @seqmix.register("buffered")
-    class Buffered(PaTHAttention):
-        def __init__(self, hidden_size, num_heads, **options):
-            super().__init__(hidden_size, num_heads, **options)
-            self.register_buffer("gain", torch.arange(3.0) + 7, persistent=False)
-
-    make_model("buffered").save_pretrained(tmp_path)
-    assert load(tmp_path).layers[0].mixer.gain.tolist() == [7, 8, 9]
-
-
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_resized_vocabulary_is_saved(tied, tmp_path):
     model = make_model(tie_word_embeddings=tied)
@@ -124,7 +89,7 @@ def test_a_bad_config_is_explained(tmp_path):
     with pytest.raises(ValueError, match="unknown layer type 'pth'"):
         make_model("pth")
     stored = make_model().config.to_dict()
-    with pytest.raises(TypeError, match="layer_types cannot be given beside"):
+    with pytest.raises(ValueError, match="layer_types at the top would be ignored"):
         hf.SeqmixConfig(**stored, layer_types="path")
     (tmp_path / "config.json").write_text(json.dumps(stored | {"format_version": 99}))
     with pytest.raises(ValueError, match="upgrade seqmix"):
@@ -139,7 +104,7 @@ def test_the_loss_embeddings_hidden_states_and_kept_logits():
     assert len(out.hidden_states) == len(model.layers) + 1
     assert torch.equal(model.lm_head(out.hidden_states[-1]), out.logits)
     assert torch.equal(model(inputs_embeds=out.hidden_states[0]).logits, out.logits)
-    (last,) = model(IDS, logits_to_keep=2, return_dict=False)
+    (last,) = model(IDS, logits_to_keep=2, use_cache=False, return_dict=False)
     torch.testing.assert_close(last, out.logits[:, -2:])
 
 
@@ -150,6 +115,7 @@ def test_the_loss_embeddings_hidden_states_and_kept_logits():
         ({"inputs_embeds": torch.zeros(2, 9, 16)}, "exactly one of input_ids and inputs_embeds"),
         ({"input_ids": None, "inputs_embeds": torch.zeros(2, 9, 5)}, "inputs_embeds must have shape"),
         ({"output_attentions": True}, "output_attentions is not available"),
+        ({"is_causal": False}, "is_causal=False is not available"),
         ({"attention_mask": torch.ones(2, 1, 9, 9)}, "attention_mask must have shape"),
         ({"position_ids": torch.arange(4)[None]}, "position_ids must have the shape of the input"),
         ({"position_ids": torch.arange(9)[None] % 4, "use_cache": True}, "packed documents cannot be cached"),
@@ -174,7 +140,9 @@ def test_trainer_keeps_the_columns_that_mark_documents(tmp_path):
     assert batch.keys() == row.keys() - {"text"}
 
 
-@pytest.mark.parametrize("name", ["num_key_value_heads", "rope_theta", "window", "layer_option"])
+@pytest.mark.parametrize(
+    "name", ["num_key_value_heads", "rope_theta", "window", "layer_option", "initializer_range"]
+)
 def test_an_option_that_nothing_would_read_is_refused(name):
     with pytest.raises(TypeError, match=name):
         make_model(**{name: 2})
@@ -183,17 +151,41 @@ def test_an_option_that_nothing_would_read_is_refused(name):
 def test_a_pattern_set_on_a_finished_config_is_refused():
     config = make_model().config
     config.layer_options = {"path_fox": {"window": 4}}
-    with pytest.raises(TypeError, match="layer_options cannot be set on a finished config"):
+    with pytest.raises(ValueError, match="layer_options at the top would be ignored"):
         hf.SeqmixForCausalLM(config)
 
 
 @pytest.mark.parametrize("name", ["num_heads", "num_attention_heads"])
-def test_other_heads_for_a_finished_config_are_refused(name, tmp_path):
-    make_model().save_pretrained(tmp_path)
-    heads = load(tmp_path).config.num_heads
-    assert load(tmp_path, **{name: heads}).config.num_heads == heads
-    with pytest.raises(TypeError, match=f"{name} cannot be changed on a finished config"):
-        load(tmp_path, **{name: 2 * heads})
+def test_other_heads_for_a_finished_config_are_honoured(name, tmp_path):
+    make_model("rope").save_pretrained(tmp_path)
+    assert load(tmp_path, **{name: 4}).layers[0].mixer.num_heads == 4
+
+
+def test_save_pretrained_refuses_a_model_that_would_load_as_another(tmp_path):
+    model = make_model()
+    model.layers[0].mlp.__class__ = GeGLU
+    with pytest.raises(ValueError, match=r"differs from its config.*layers\.0\.mlp is a \S*GeGLU"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    model.layers[1].mlp.__class__, model.config.mlp = GeGLU, "geglu"
+    model.save_pretrained(tmp_path)
+    assert_same_model(model, HybridLM.load(tmp_path))
+    torch.testing.assert_close(load(tmp_path)(IDS).logits, model(IDS).logits, rtol=0, atol=1e-12)
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
+
+
+def test_compiled_blocks_are_saved_under_their_plain_names(tmp_path):
+    model = make_model()
+    model.layers[0] = torch.compile(model.layers[0], backend="eager")
+    model.save_pretrained(tmp_path)
+    assert_same_model(make_model(), HybridLM.load(tmp_path))
+
+
+def test_transformers_keys_survive_a_save_in_place_by_seqmix(tmp_path):
+    make_model(eos_token_id=3).bfloat16().save_pretrained(tmp_path)
+    HybridLM.load(tmp_path).float().save(tmp_path)
+    model = load(tmp_path)
+    assert (model.config.eos_token_id, model.dtype) == (3, torch.float32)
 
 
 def test_shards_replace_an_earlier_single_file(tmp_path):

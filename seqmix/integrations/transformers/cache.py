@@ -1,14 +1,22 @@
 """A seqmix cache as the one layer of transformers' `DynamicCache`."""
 
+import dataclasses
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from seqmix.layers.cache import Cache
 from seqmix.models.backbone import Backbone
 
+#: transformers has renamed this keyword and output field.
+CACHE_KEYWORD = next(
+    field.name
+    for field in dataclasses.fields(CausalLMOutputWithPast)
+    if field.name in ("cache", "past_key_values")
+)
 # transformers' default length of a draft, for the versions that do not pass it on.
 _USUAL_DRAFT = 20
 
@@ -17,15 +25,16 @@ class ModelCacheLayer(CacheLayerMixin):
     """What a whole model has seen. Lengths count padding, as they do throughout transformers.
 
     `crop` may ask for any depth, but a seqmix cache fixes its own when it is made. So the ids are kept too,
-    and after a deeper crop the next call reads them again, into a cache that allows that depth.
+    and after a deeper crop the next call reads them again, into a cache that allows that depth. In the same
+    way a call that nobody may continue, or that must be differentiable, leaves only its inputs here.
     """
 
     is_croppable = True
     is_sliding = False
     supports_early_init = False
 
-    _cache: Cache | None  # None until the next call, at the start and after a deep crop
-    _ids: Tensor | None  # None at the start, and once a call has been given embeddings
+    _cache: Cache | None  # None until the next call, at the start, after `defer` and after a deep crop
+    _inputs: Tensor | None  # None at the start, and once `_cache` holds tokens that came as embeddings
     _real: Tensor | None  # [B, T], False on padding; None at the start
 
     def __init__(self) -> None:
@@ -48,7 +57,14 @@ class ModelCacheLayer(CacheLayerMixin):
     def new_part(self, attention_mask: Tensor, tokens: int) -> Tensor:
         """transformers' mask covers the cached tokens too, and seqmix's only the `tokens` of this call."""
         seen = self.get_seq_length()
-        return attention_mask[..., seen:] if attention_mask.shape[-1] == seen + tokens else attention_mask
+        if self._real is None or attention_mask.shape != (len(self._real), seen + tokens):
+            return attention_mask
+        earlier = attention_mask[:, :seen].bool()
+        if not torch.equal(earlier, self._real):
+            if self._inputs is None:
+                raise ValueError("attention_mask cannot change for tokens that were cached as inputs_embeds")
+            self._cache, self._real = None, earlier.clone()
+        return attention_mask[:, seen:]
 
     def prepare(self, model: Backbone, batch_size: int) -> Cache:
         """Return the seqmix cache for the next call, which `record` must follow."""
@@ -56,20 +72,26 @@ class ModelCacheLayer(CacheLayerMixin):
             return self._cache
         rows = batch_size if self._real is None else len(self._real)
         cache = model.new_cache(rows, max_rollback=self._wanted_rollback)
-        if self._ids is not None:
-            model._hidden_states(self._ids, None, self._real, cache)
+        if self._inputs is not None:
+            embedded = self._inputs.is_floating_point()
+            model._hidden_states(self._inputs, None, self._real, cache, embedded=embedded)
+            self._inputs = None if embedded else self._inputs
         self._cache = cache
         return cache
+
+    def defer(self, inputs: Tensor, real: Tensor) -> None:
+        """Note the ids or embeddings of a first call that ran with no cache."""
+        self._inputs, self._real = inputs.detach().clone(), real.clone()
 
     def record(self, input_ids: Tensor | None, real: Tensor) -> None:
         """Note a call that has ended well. `input_ids` is None if it was given embeddings."""
         if self._real is None:
-            self._ids, self._real = None if input_ids is None else input_ids.clone(), real.clone()
-            return
-        self._ids = (
-            None if self._ids is None or input_ids is None else torch.cat([self._ids, input_ids], dim=1)
-        )
-        self._real = torch.cat([self._real, real], dim=1)
+            self._inputs, self._real = None if input_ids is None else input_ids.clone(), real.clone()
+        elif self._inputs is None or input_ids is None:
+            self._inputs, self._real = None, torch.cat([self._real, real], dim=1)
+        else:
+            self._inputs = torch.cat([self._inputs, input_ids], dim=1)
+            self._real = torch.cat([self._real, real], dim=1)
 
     def get_seq_length(self) -> int:
         return 0 if self._real is None else self._real.shape[1]
@@ -97,16 +119,16 @@ class ModelCacheLayer(CacheLayerMixin):
             if self._cache is not None:
                 self._cache.rollback(self._real[:, -count:].sum(1))
         except ValueError as error:
-            if self._ids is None:
+            if self._inputs is None:
                 raise ValueError(f"cannot crop {count} tokens from a cache fed with inputs_embeds") from error
             self._cache = None
             if self._wanted_rollback:  # drafts are growing
                 self._wanted_rollback = max(self._wanted_rollback, 2 * count)
-        self._ids = None if self._ids is None else self._ids[:, :-count]
+        self._inputs = None if self._inputs is None else self._inputs[:, :-count]
         self._real = self._real[:, :-count]
 
     def reset(self) -> None:
-        self._cache = self._ids = self._real = None
+        self._cache = self._inputs = self._real = None
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self._real is None:
@@ -114,7 +136,7 @@ class ModelCacheLayer(CacheLayerMixin):
         rows = torch.arange(len(self._real))[torch.as_tensor(indices).cpu()]
         if self._cache is not None:
             self._cache.select(rows)
-        self._ids = None if self._ids is None else self._ids[rows]
+        self._inputs = None if self._inputs is None else self._inputs[rows]
         self._real = self._real[rows]
 
     reorder_cache = batch_select_indices
@@ -129,3 +151,7 @@ class ModelCacheLayer(CacheLayerMixin):
         )
 
     lazy_initialization = update
+
+
+# So that `torch.load` takes a saved cache under its default, `weights_only=True`.
+torch.serialization.add_safe_globals([DynamicCache, ModelCacheLayer])

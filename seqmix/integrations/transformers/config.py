@@ -2,14 +2,14 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
-from typing import Any, ClassVar
+from dataclasses import fields, replace
+from typing import Any
 
 from transformers import PreTrainedConfig
 
 from seqmix.layers.options import suggest
 from seqmix.layers.registry import layer_types, type_options
-from seqmix.models.config import KEYS, MODEL_TYPE, HybridConfig, format_version
+from seqmix.models.config import ALIASES, KEYS, MODEL_TYPE, HybridConfig, format_version
 
 _ARGUMENTS = tuple(field.name for field in fields(HybridConfig) if field.init)
 
@@ -17,6 +17,7 @@ _ARGUMENTS = tuple(field.name for field in fields(HybridConfig) if field.init)
 _FOREIGN = (
     *("num_key_value_heads", "sliding_window", "rope_theta", "rope_parameters", "partial_rotary_factor"),
     *("rms_norm_eps", "hidden_act", "attention_bias", "mlp_bias", "attention_dropout"),
+    "initializer_range",
 )
 
 
@@ -28,16 +29,10 @@ class SeqmixConfig(PreTrainedConfig):
 
     model_type = MODEL_TYPE
     has_no_defaults_at_init = True
-    attribute_map: ClassVar[dict[str, str]] = {
-        "num_hidden_layers": "num_layers",
-        "num_attention_heads": "num_heads",
-    }
+    attribute_map = ALIASES
 
     def __init__(self, **keywords: Any) -> None:
         if "mixer_types" in keywords or "format_version" in keywords:
-            for name in ("layer_types", "layer_options"):
-                if name in keywords:
-                    raise TypeError(f"{name} cannot be given beside the mixer_types of a stored config")
             config = _read({"model_type": MODEL_TYPE} | keywords)
         else:
             config = HybridConfig(**{name: keywords.pop(name) for name in _ARGUMENTS if name in keywords})
@@ -47,28 +42,18 @@ class SeqmixConfig(PreTrainedConfig):
         super().__init__(**token_ids | keywords | config.to_dict())
         self.use_cache = keywords.get("use_cache", True)  # the default of `generate`
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Each layer holds its own number of heads, so a new one for the model would have no effect."""
-        is_heads = self.attribute_map.get(name, name) == "num_heads"
-        if is_heads and vars(self).get("num_heads", value) != value:
-            raise TypeError(f"{name} cannot be changed on a finished config; make a new one from layer_types")
-        super().__setattr__(name, value)
-
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"format_version": format_version(self.mlp, self.norm)}
 
     def _as_hybrid(self) -> HybridConfig:
         """Checked afresh, since transformers sets attributes after construction."""
-        for name in vars(self).keys() & {"layer_types", "layer_options"}:
-            raise TypeError(
-                f"{name} cannot be set on a finished config; make a new one, or change mixer_types"
-            )
         return _read(self.to_dict())
 
 
 def _read(stored: Mapping[str, Any]) -> HybridConfig:
-    """The other keys stay with transformers, which keeps values that have no form in JSON among them."""
-    return HybridConfig.from_dict({key: stored[key] for key in KEYS if key in stored})
+    """The other keys stay with transformers, and may have no form in JSON. Only their names are checked."""
+    read = {key: value if key in KEYS or key in ALIASES else None for key, value in stored.items()}
+    return replace(HybridConfig.from_dict(read), extra={})
 
 
 def _refuse_unread(names: Iterable[str]) -> None:

@@ -1,9 +1,7 @@
 """`HybridLM`'s modules and their forward pass, called in transformers' way."""
 
-import dataclasses
-import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,16 +12,15 @@ from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, can_return_tuple
 
-from seqmix.integrations.transformers.cache import ModelCacheLayer
+from seqmix.integrations.transformers import initialization
+from seqmix.integrations.transformers.cache import CACHE_KEYWORD, ModelCacheLayer
 from seqmix.integrations.transformers.config import SeqmixConfig
 from seqmix.integrations.transformers.documents import check_total, find_documents
 from seqmix.layers.padding import real_tokens
+from seqmix.models import rebuild
 from seqmix.models.backbone import Backbone
+from seqmix.models.block import Block
 from seqmix.models.hybrid import HybridLM
-
-# transformers has renamed this keyword and field.
-_RENAMED = any(field.name == "cache" for field in dataclasses.fields(CausalLMOutputWithPast))
-_CACHE = "cache" if _RENAMED else "past_key_values"
 
 
 class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
@@ -57,7 +54,7 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
-        output_hidden_states: bool | None = None,
+        output_hidden_states: bool | int | Sequence[int] | None = None,
         cache: DynamicCache | None = None,
         # Trainer drops the columns of a data set that are not named here.
         cu_seq_lens_q: Tensor | None = None,
@@ -67,17 +64,19 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
     ) -> CausalLMOutputWithPast:
         """Take the usual arguments of a causal language model. `cache` and `past_key_values` are one.
 
-        `position_ids` only mark where packed documents start. A cache is made only if `use_cache=True`,
-        because a cached call cannot be backpropagated through.
+        `position_ids` only mark where packed documents start. A cache that this call makes is filled at once
+        if `use_cache=True` and gradients are off, and otherwise by the next call that is given it.
         """
         inputs = inputs_embeds if input_ids is None else input_ids
         if inputs is None or not (input_ids is None or inputs_embeds is None):
             raise ValueError("give exactly one of input_ids and inputs_embeds")
         if kwargs.get("output_attentions") or self.config.output_attentions:
             raise ValueError("output_attentions is not available: seqmix layers never form attention weights")
+        if kwargs.get("is_causal", getattr(self.config, "is_causal", True)) is False:
+            raise ValueError("is_causal=False is not available: seqmix layers are causal")
         shapes = self._check_layout(inputs, embedded=input_ids is None)
         cache = past_key_values if cache is None else cache
-        if cache is None and use_cache:
+        if cache is None and use_cache and not torch.is_grad_enabled():
             cache = DynamicCache()
         past = None if cache is None else ModelCacheLayer.inside(cache)
         if past is not None and attention_mask is not None:
@@ -92,17 +91,16 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
             _check_slice(boundaries, seq_idx, position_ids, labels, kwargs.get("shift_labels"))
             if cu_seq_lens_q is not None:  # One slice's own would turn the other slices into padding.
                 check_total(cu_seq_lens_q, real.sum() * self._split.ranks)
-        if packing is not None and past is not None:
+        if packing is not None and (use_cache or past is not None):
             raise ValueError("packed documents cannot be cached; pass use_cache=False and no cache")
 
-        keep_states = (
-            self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        )
-        states: list[Tensor] = []
+        wanted = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        chosen = _chosen_states(wanted, len(self.layers) + 1)
+        states: dict[int, Tensor] = {}
 
         def run_block(index: int, x: Tensor, *rest: Any) -> Any:
-            if keep_states:
-                states.append(x)
+            if index in chosen:
+                states[index] = x
             return self._run_block(index, x, *rest)
 
         hidden = self._hidden_states(
@@ -115,42 +113,84 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
         )
         if past is not None:
             past.record(input_ids, real)
-        states = [x if packing is None else packing.unpack(x) for x in (*states, hidden)]
+        elif packing is None and self._split is None and self._wants_cache(use_cache):
+            cache = DynamicCache()
+            ModelCacheLayer.inside(cache).defer(inputs, real)
+        last = len(self.layers)
+        states = {i: x if packing is None else packing.unpack(x) for i, x in {**states, last: hidden}.items()}
+        hidden_states = tuple(states[i] if i in chosen else None for i in range(last + 1)) if chosen else None
 
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.lm_head(states[-1][:, kept])
+        logits = self.lm_head(_kept(states[last], logits_to_keep))
         loss = None
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=logits.shape[-1], **kwargs)
         return CausalLMOutputWithPast(
-            loss=loss, logits=logits, hidden_states=tuple(states) if keep_states else None, **{_CACHE: cache}
+            loss=loss, logits=logits, hidden_states=hidden_states, **{CACHE_KEYWORD: cache}
         )
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *rest: Any, **keywords: Any) -> None:
-        """transformers leaves an earlier single file beside new shards, where it would hide them."""
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        *rest: Any,
+        **keywords: Any,
+    ) -> None:
+        """Save as any transformers model does, unless loading would build another model from the config."""
+        # transformers itself describes adapters and quantised modules.
+        if not (getattr(self, "_hf_peft_config_loaded", False) or getattr(self, "hf_quantizer", None)):
+            rebuild.check_modules(self, HybridLM._built_on("meta", self.config._as_hybrid()))
+        state_dict = rebuild.unwrapped(self.state_dict() if state_dict is None else state_dict)
         single, index = (Path(save_directory) / name for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
         before = _written(single), _written(index)
-        super().save_pretrained(save_directory, *rest, **keywords)
+        super().save_pretrained(save_directory, is_main_process, state_dict, *rest, **keywords)
+        # transformers leaves an earlier single file beside new shards, where it would hide them.
         if _written(single) == before[0] and _written(index) != before[1]:
             single.unlink(missing_ok=True)
 
-    def initialize_weights(self) -> None:
-        """Give each tensor that no checkpoint has filled its value in a new `HybridLM`.
+    def resize_token_embeddings(
+        self,
+        new_num_tokens: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        mean_resizing: bool = True,
+    ) -> nn.Embedding:
+        """As for any model. Without `mean_resizing`, new rows are drawn with the old rows' deviation."""
+        old = self.config.vocab_size
+        embedding = super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, mean_resizing)
+        if not mean_resizing and self.config.vocab_size > old:
+            for weight in (embedding.weight.detach(), self.lm_head.weight.detach()):
+                weight[old:].normal_().mul_(weight[:old].std())
+        return embedding
 
-        transformers builds on the meta device, so these include buffers that are in no state_dict.
-        Resetting the layers in place would overwrite loaded weights too.
-        """
-        unfilled = {} if self._is_fresh else dict(_unfilled(self))
-        if not unfilled:
+    def _init_weights(self, module: nn.Module) -> None:
+        """Every route of initialisation calls this on each module, after that module's children."""
+        if not initialization.unfilled(module):
             return
-        with torch.no_grad(), torch.device("cpu"):
-            for name, fresh in _unfilled(HybridLM(self.config._as_hybrid())):
-                if name in unfilled:
-                    unfilled[name].copy_(fresh)
+        if isinstance(module, Block):
+            for index, layer in zip(range(self.config.num_layers), self.layers, strict=False):
+                if module in layer.modules():  # the layer may be a wrapper
+                    initialization.fill_block(module, self.config._as_hybrid(), index)
+        elif not initialization.reset(module, tied=self.config.tie_word_embeddings):
+            super()._init_weights(module)
+
+    def _initialize_weights(self, module: nn.Module, *rest: Any, **keywords: Any) -> None:
+        """The other argument would have transformers skip modules with no tensors of their own, as blocks."""
+        if self._is_fresh:
+            vars(module)["_is_hf_initialized"] = True
+        super()._initialize_weights(module)
+
+    def _get_name(self) -> str:
+        """Trainer knows a causal model by this name, which a subclass, such as FSDP2's, must not change."""
+        return SeqmixForCausalLM.__name__
+
+    def _wants_cache(self, use_cache: bool | None) -> bool:
+        return (self.config.use_cache if use_cache is None else use_cache) and not self._is_checkpointing()
+
+    def _is_checkpointing(self) -> bool:
+        return self.gradient_checkpointing and self.training and torch.is_grad_enabled()
 
     def _run_block(self, index: int, *arguments: Any) -> Any:
-        learning = self.training and torch.is_grad_enabled()
-        if self.gradient_checkpointing and learning and index % self._checkpoint_every == 0:
+        if self._is_checkpointing() and index % self._checkpoint_every == 0:
             return self._gradient_checkpointing_func(self.layers[index], *arguments)
         return self.layers[index](*arguments)
 
@@ -173,8 +213,8 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
                 f"got {generation_config.cache_implementation!r}"
             )
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *rest, **keywords)
-        if model_kwargs.get(_CACHE) is not None:
-            layer = ModelCacheLayer.inside(model_kwargs[_CACHE])
+        if model_kwargs.get(CACHE_KEYWORD) is not None:
+            layer = ModelCacheLayer.inside(model_kwargs[CACHE_KEYWORD])
             if generation_config.is_assistant:
                 layer.activate_past_recording(generation_config.num_assistant_tokens)
 
@@ -200,13 +240,23 @@ def _check_slice(
         )
 
 
+def _chosen_states(wanted: bool | int | Sequence[int] | None, count: int) -> list[int]:
+    """`output_hidden_states` asks for all, for none, or for those at some indices."""
+    if wanted is None or isinstance(wanted, bool):
+        return list(range(count if wanted else 0))
+    return [i % count for i in ([wanted] if isinstance(wanted, int) else wanted) if -count <= i < count]
+
+
+def _kept(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:
+    """A count of last positions; positions for all rows or for each; or a mask of the tokens."""
+    if isinstance(logits_to_keep, int):
+        return hidden[:, -logits_to_keep:]
+    if getattr(logits_to_keep, "ndim", 1) < 2:
+        return hidden[:, logits_to_keep]
+    if logits_to_keep.dtype == torch.bool:
+        return hidden[logits_to_keep]
+    return hidden.take_along_dim(logits_to_keep[..., None], dim=1)
+
+
 def _written(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.exists() else None
-
-
-def _unfilled(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The parameters and buffers that hold values, less those that transformers has marked as filled."""
-    for name, x in itertools.chain(model.named_parameters(), model.named_buffers()):
-        owner = model.get_submodule(name.rpartition(".")[0])
-        if not (x.is_meta or any(getattr(part, "_is_hf_initialized", False) for part in (owner, x))):
-            yield name, x

@@ -1,49 +1,109 @@
-"""transformers' own delta-rule models, run on `ops.delta_rule`."""
+"""transformers' own delta-rule models, run on seqmix's delta rule and with packed documents kept apart."""
 
 import functools
 import importlib
+import math
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+from einops import rearrange
+from torch import Tensor, nn
 
 from seqmix import ops
+from seqmix.integrations.transformers.cache import CACHE_KEYWORD
+from seqmix.integrations.transformers.documents import varlen_keywords
 from seqmix.ops.backends import check_backend
+from seqmix.ops.conv.api import short_convolution
 
-# Each of these models looks the functions up in its own module at every call.
-_MODELS = ("qwen3_next", "qwen3_5", "qwen3_5_moe", "olmo_hybrid")
-_FUNCTIONS = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+# The class that runs each family's stack of layers.
+_DECODERS = {
+    "qwen3_next": "Qwen3NextModel",
+    "qwen3_5": "Qwen3_5TextModel",
+    "qwen3_5_moe": "Qwen3_5MoeTextModel",
+    "olmo_hybrid": "OlmoHybridModel",
+}
+_POSITIONAL = ("input_ids", "attention_mask", "position_ids", CACHE_KEYWORD, "inputs_embeds", "use_cache")
+_MARKS = ("seq_idx", "cu_seqlens", "cu_seq_lens_q")
+# The layers look these up in their own module at every call.
+_DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+_CONVOLUTION = "causal_conv1d_fn"
 
-_originals: dict[tuple[ModuleType, str], Callable[..., Any]] = {}
+_undo: list[Callable[[], None]] = []
 
 
 def speed_up(*, backend: str = "auto") -> None:
     """Make Qwen3-Next, Qwen3.5 and OLMo-hybrid models call `ops.delta_rule`, until `undo_speed_up`.
 
-    It applies to every such model in the process, whether built before or after. No weight changes.
+    Packed documents are then kept apart in the delta rule, the convolution and attention. It applies to every
+    such model in the process, whether built before or after. No weight changes.
 
     Args:
-        backend: The op's backend.
+        backend: The ops' backend.
     """
     check_backend(backend)
-    modules = [importlib.import_module(f"transformers.models.{name}.modeling_{name}") for name in _MODELS]
-    targets = [(module, name) for module in modules for name in _FUNCTIONS]
-    for module, name in targets:
-        if not hasattr(module, name):
-            raise RuntimeError(
-                f"cannot speed up this version of transformers: {module.__name__} has no {name}"
-            )
-    for module, name in targets:
-        _originals.setdefault((module, name), getattr(module, name))
-        setattr(module, name, functools.partial(_delta_rule, backend=backend))
+    modules = {
+        importlib.import_module(f"transformers.models.{family}.modeling_{family}"): decoder
+        for family, decoder in _DECODERS.items()
+    }
+    for module, decoder in modules.items():
+        for name in (decoder, _CONVOLUTION, *_DELTA_RULES):
+            if not hasattr(module, name):
+                raise RuntimeError(
+                    f"cannot speed up this version of transformers: {module.__name__} has no {name}"
+                )
+    undo_speed_up()
+    for module, decoder in modules.items():
+        for name in _DELTA_RULES:
+            _replace(module, name, functools.partial(_delta_rule, backend=backend))
+        stock = getattr(module, _CONVOLUTION)
+        _replace(module, _CONVOLUTION, functools.partial(_convolution, stock=stock, backend=backend))
+        # Not `forward`, of which accelerate's hooks keep their own copy.
+        _replace(getattr(module, decoder), "__call__", _call_decoder)
 
 
 def undo_speed_up() -> None:
-    """Give the models their own delta rule back, however many times `speed_up` was called."""
-    for (module, name), function in _originals.items():
-        setattr(module, name, function)
-    _originals.clear()
+    """Give the models their own code back, however many times `speed_up` was called."""
+    while _undo:
+        _undo.pop()()
+
+
+def _replace(owner: object, name: str, value: object) -> None:
+    if name in vars(owner):
+        _undo.append(functools.partial(setattr, owner, name, vars(owner)[name]))
+    else:
+        _undo.append(functools.partial(delattr, owner, name))
+    setattr(owner, name, value)
+
+
+def _call_decoder(decoder: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    """Each kind of layer reads its own mark of the documents, so turn whichever was given into all."""
+    named = dict(zip(_POSITIONAL, arguments, strict=False))
+    varlen = varlen_keywords(named | keywords)
+    keywords = {name: value for name, value in keywords.items() if name not in _MARKS}
+    if varlen is None:
+        return nn.Module.__call__(decoder, *arguments, **keywords)
+    return nn.Module.__call__(decoder, **named | keywords | varlen)
+
+
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    *,
+    cu_seq_lens_q: Tensor | None = None,
+    stock: Callable[..., Tensor],
+    backend: str,
+    **keywords: Any,
+) -> Tensor:
+    if cu_seq_lens_q is None:
+        return stock(x, weight, bias, activation=activation, **keywords)
+    if bias is not None or activation not in ("silu", "swish"):
+        raise ValueError(f"packed documents need a convolution with SiLU and no bias, got {activation!r}")
+    # The convolution is depthwise, so any split of the channels into heads will do.
+    heads = rearrange(x, "b (h d) t -> 1 (b t) h d", d=math.gcd(x.shape[1], 128))
+    y = short_convolution(heads, weight[:, None], cu_seqlens=cu_seq_lens_q, backend=backend)
+    return rearrange(y, "1 (b t) h d -> b (h d) t", b=len(x))
 
 
 def _delta_rule(
@@ -60,10 +120,13 @@ def _delta_rule(
     backend: str,
     **for_other_layers: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    return ops.delta_rule(
-        query,
-        key,
-        value,
+    q, k, v = query, key, value
+    if cu_seqlens is not None:  # They count the tokens of all the rows.
+        q, k, v, g, beta = (rearrange(x, "b t ... -> 1 (b t) ...") for x in (q, k, v, g, beta))
+    out, final_state = ops.delta_rule(
+        q,
+        k,
+        v,
         beta=beta,
         g=g,
         initial_state=initial_state,
@@ -72,3 +135,4 @@ def _delta_rule(
         cu_seqlens=cu_seqlens,
         backend=backend,
     )
+    return out.reshape(value.shape), final_state
