@@ -132,6 +132,16 @@ def test_trainer_takes_the_same_steps_and_predicts_the_same(smoothing, assert_sa
     assert_same(use)
 
 
+def test_a_smaller_num_hidden_layers_exits_early(assert_same):
+    def use(model):
+        model.config.num_hidden_layers = 1
+        past = model(IDS[:, :8]).past_key_values
+        out = model(IDS[:, 8:], past_key_values=past, output_hidden_states=True)
+        return out.logits, out.hidden_states
+
+    assert_same(use)
+
+
 def test_a_subclass_is_still_a_causal_model_to_trainer():
     class Mine(hf.SeqmixForCausalLM):
         pass
@@ -173,7 +183,7 @@ def test_a_mask_may_change_for_tokens_that_are_cached():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("use_cache", [None])
+@pytest.mark.parametrize("use_cache", [None, True])
 def test_a_saved_cache_is_small_and_continues_the_prompt(use_cache):
     model, file = make_model(vocab_size=20_000), io.BytesIO()
     torch.save(model(IDS[:, :6], attention_mask=MASK[:, :6], use_cache=use_cache).past_key_values, file)

@@ -1,6 +1,7 @@
 """A seqmix cache as the one layer of transformers' `DynamicCache`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
@@ -66,15 +67,17 @@ class ModelCacheLayer(CacheLayerMixin):
             self._cache, self._real = None, earlier.clone()
         return attention_mask[:, seen:]
 
-    def prepare(self, model: Backbone, batch_size: int) -> Cache:
+    def prepare(self, model: Backbone, batch_size: int, run_block: Callable[..., Any]) -> Cache:
         """Return the seqmix cache for the next call, which `record` must follow."""
         if self._cache is not None and self.get_seq_length():
             return self._cache
         rows = batch_size if self._real is None else len(self._real)
-        cache = model.new_cache(rows, max_rollback=self._wanted_rollback)
+        cache = model.new_cache(rows, max_rollback=self._wanted_rollback, recompute=True)
         if self._inputs is not None:
             embedded = self._inputs.is_floating_point()
-            model._hidden_states(self._inputs, None, self._real, cache, embedded=embedded)
+            model._hidden_states(
+                self._inputs, None, self._real, cache, embedded=embedded, run_block=run_block
+            )
             self._inputs = None if embedded else self._inputs
         self._cache = cache
         return cache

@@ -95,7 +95,8 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
             raise ValueError("packed documents cannot be cached; pass use_cache=False and no cache")
 
         wanted = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        chosen = _chosen_states(wanted, len(self.layers) + 1)
+        last = min(len(self.layers), self.config.num_layers)
+        chosen = _chosen_states(wanted, last + 1)
         states: dict[int, Tensor] = {}
 
         def run_block(index: int, x: Tensor, *rest: Any) -> Any:
@@ -107,7 +108,7 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
             inputs if packing is None else packing.pack(inputs),
             boundaries,
             mask if packing is None else None,
-            None if past is None else past.prepare(self, shapes["B"]),
+            None if past is None else past.prepare(self, shapes["B"], self._run_block),
             embedded=input_ids is None,
             run_block=run_block,
         )
@@ -116,7 +117,6 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
         elif packing is None and self._split is None and self._wants_cache(use_cache):
             cache = DynamicCache()
             ModelCacheLayer.inside(cache).defer(inputs, real)
-        last = len(self.layers)
         states = {i: x if packing is None else packing.unpack(x) for i, x in {**states, last: hidden}.items()}
         hidden_states = tuple(states[i] if i in chosen else None for i in range(last + 1)) if chosen else None
 
@@ -190,6 +190,8 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
         return self.gradient_checkpointing and self.training and torch.is_grad_enabled()
 
     def _run_block(self, index: int, *arguments: Any) -> Any:
+        if index >= self.config.num_layers:  # as in Llama, for an early exit
+            return arguments[:2]
         if self._is_checkpointing() and index % self._checkpoint_every == 0:
             return self._gradient_checkpointing_func(self.layers[index], *arguments)
         return self.layers[index](*arguments)
