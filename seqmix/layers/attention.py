@@ -37,7 +37,7 @@ class SoftmaxMixer(SequenceMixer):
         options: `head_dim` and `backend`, as for `SequenceMixer`.
     """
 
-    op = "attention"
+    op_name = "attention"
     unpad = True
 
     #: The names of the norms of q and k. They follow flash-linear-attention, so that weights load by name.

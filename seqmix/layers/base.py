@@ -47,7 +47,7 @@ class SequenceMixer(nn.Module, ABC):
     capturable: ClassVar[bool] = True
 
     #: The function in `seqmix.ops` that `mix` calls, if any, for `backends`.
-    op: ClassVar[str | None] = None
+    op_name: ClassVar[str | None] = None
 
     _split: TokenSplit | None = None  # set by `seqmix.distributed.context_parallel`
 
@@ -152,13 +152,13 @@ class SequenceMixer(nn.Module, ABC):
         return {"device": weight.device, "dtype": weight.dtype}
 
     def backends(self, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
-        """Map the layer's `op` to the backend that would run it there. Raise `ValueError` if none can."""
-        if self.op is None:
+        """Map `op_name` to the backend that would run it there. Raise `ValueError` if none can."""
+        if self.op_name is None:
             return {}
-        return {self.op: resolve_backend(self.backend, self.op, device, dtype, self.op_head_dim())}
+        return {self.op_name: resolve_backend(self.backend, self.op_name, device, dtype, self.op_head_dim())}
 
     def op_head_dim(self) -> int:
-        """Return the size of the widest head that `op` gets."""
+        """Return the size of the widest head that the op gets."""
         return self.head_dim
 
     def _serve(

@@ -58,7 +58,7 @@ class Cache:
 
     @property
     def capturable(self) -> bool:
-        """Whether its layers allow a CUDA graph. The first call settles that."""
+        """Whether its layers allow a CUDA graph. It is certain only after the first call."""
         return self._uncapturable() is None
 
     def state_dict(self) -> dict[str, Tensor]:

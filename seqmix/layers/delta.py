@@ -35,7 +35,7 @@ class DeltaNet(SequenceMixer):
     """
 
     no_weight_decay = ("A_log", "dt_bias")
-    op = "delta_rule"
+    op_name = "delta_rule"
     unpad = True
     _is_gated = False
     num_steps = 1  # for each token; `DeltaProduct` takes more
@@ -121,11 +121,11 @@ class DeltaNet(SequenceMixer):
 
     @torch.no_grad()
     def _reset_decay(self) -> None:
-        """Draw each head's rate from [1, 16] and its step, log-uniformly, from [0.001, 0.1]."""
+        """Draw each head's rate from [1, 16] and its dt, log-uniformly, from [0.001, 0.1]."""
         rate = torch.empty_like(self.A_log, dtype=torch.float32).uniform_(1, 16)
-        step = torch.empty_like(rate).uniform_(math.log(0.001), math.log(0.1)).exp()
+        dt = torch.empty_like(rate).uniform_(math.log(0.001), math.log(0.1)).exp()
         self.A_log.copy_(rate.log())
-        self.dt_bias.copy_(step.expm1().log())  # the inverse of softplus
+        self.dt_bias.copy_(dt.expm1().log())  # the inverse of softplus
 
 
 @register("gated_deltanet")

@@ -29,7 +29,7 @@ class PaTHAttention(SoftmaxMixer):
         options: Those of `SoftmaxMixer`. w and beta have `num_kv_heads` heads.
     """
 
-    op = "path_attention"
+    op_name = "path_attention"
     unpad = True
     norm_names = ("maybe_q_norm", "maybe_k_norm")
 

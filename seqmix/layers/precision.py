@@ -1,4 +1,4 @@
-"""The places where a layer steps outside the dtype of its activations."""
+"""The places where a layer leaves the dtype of its activations."""
 
 import torch
 from torch import Tensor

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from seqmix.layers.base import SequenceMixer
 from seqmix.layers.cache import Cache, run_cached
 from seqmix.layers.padding import BatchMetadata, TokenSplit, batch_metadata, clear_padding
 from seqmix.layers.stream import StreamMixer
@@ -26,6 +27,13 @@ def _check_one_stream(blocks: nn.ModuleList) -> None:
                 f"layers {first} and {second} share a side stream and must agree on its heads and width, "
                 f"got {shape} and {other}"
             )
+
+
+def _mixer_of(block: nn.Module) -> Any:
+    """A user may have wrapped a block, or put a module with no mixer in its place."""
+    if hasattr(block, "mixer"):
+        return block.mixer
+    return next((module for module in block.modules() if isinstance(module, SequenceMixer)), None)
 
 
 class Backbone(nn.Module):
@@ -69,8 +77,10 @@ class Backbone(nn.Module):
     @property
     def _split(self) -> TokenSplit | None:
         """What `seqmix.distributed.context_parallel` has given the layers."""
-        first: Any = self.layers[0]
-        return first.mixer._split
+        for block in self.layers:
+            if (mixer := _mixer_of(block)) is not None:
+                return mixer._split
+        return None
 
     def _add_modules(self, config: HybridConfig) -> None:
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
@@ -136,9 +146,8 @@ class Backbone(nn.Module):
         cache: Cache | None,
     ) -> list[BatchMetadata]:
         """Each block's. It is worked out once, or twice if the mixers want a masked batch in both layouts."""
-        blocks: Any = self.layers
         has_choice = attention_mask is not None and cache is None
-        wanted = [has_choice and block.mixer.unpad for block in blocks]
+        wanted = [has_choice and getattr(_mixer_of(block), "unpad", False) for block in self.layers]
         found = {
             unpad: batch_metadata(
                 inputs,

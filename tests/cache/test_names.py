@@ -37,9 +37,9 @@ def assert_continues(model, cache):
 
 def test_a_layer_that_is_left_out_leaves_the_others_their_own_states():
     model = make_model()
-    for block in model.layers[:1]:  # It then adds nothing, so leaving it out must change nothing.
-        block.mixer.o_proj.weight.zero_()
-        block.mlp.down_proj.weight.zero_()
+    first = model.layers[0]
+    first.mixer.o_proj.weight.zero_()  # The block then adds nothing, so leaving it out must change nothing.
+    first.mlp.down_proj.weight.zero_()
     cache, layers = prefilled(model), model.layers
     model.layers = layers[1:]
     assert_continues(model, cache)
@@ -50,6 +50,17 @@ def test_a_layer_that_is_left_out_leaves_the_others_their_own_states():
         model(IDS[:, :1], cache=cache)
     cache.reset()
     torch.testing.assert_close(model(IDS, cache=cache), model(IDS))
+
+
+def test_a_block_may_be_replaced_by_one_with_no_mixer():
+    class Skip(torch.nn.Module):
+        def forward(self, x, stream, *_):
+            return x, stream
+
+    model = make_model()
+    model.layers[0] = Skip()
+    assert_continues(model, prefilled(model))
+    torch.testing.assert_close(model(IDS, attention_mask=torch.ones_like(IDS)), model(IDS))
 
 
 def test_a_layer_that_was_not_there_at_first_is_refused():

@@ -1,6 +1,7 @@
 """A user's own recurrence and softmax, and the rule that the built-in types use nothing more."""
 
 import ast
+import functools
 import inspect
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 import seqmix
 from seqmix.integrations import fla_layers
 from seqmix.layers import SequenceMixer, StreamMixer, registry
+from seqmix.models.generation import GraphedStep
 from seqmix.testing import check_layer
 from seqmix.testing.driver import Driver
 from tests.layers.manual import EXAMPLES, manual
@@ -83,6 +85,21 @@ def test_users_types_generate_what_the_full_pass_predicts(page, monkeypatch):
     torch.testing.assert_close(model(prompts, attention_mask=mask, cache=cache), logits[:, :5])
     torch.testing.assert_close(model(ids[:, 5:-1], cache=cache), logits[:, 5:])
     assert not cache.capturable
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_users_types_decode_in_a_cuda_graph(page):
+    for name in ("my_gla", "capped"):
+        layer = make_layer(name, "cuda", dtype=torch.float32, backend="auto")
+        driver = Driver(layer, 2, max_length=40, max_rollback=2)
+        driver.feed_counts(9, 4)
+        step = GraphedStep(functools.partial(type(layer).forward, layer, cache=driver.cache))
+        layer.forward = lambda x, step=step, **_: step(x)
+        for _ in range(4):
+            driver.feed(1)
+            driver.feed(1)
+            driver.rollback([1, 0])
 
 
 def masked_sum(v, *, initial_state, cu_seqlens):
