@@ -35,8 +35,8 @@ def gradients(subject: Subject) -> None:
     leaves = {"x": x, **dict(layer.named_parameters())}
 
     @torch.no_grad()
-    def loss(name: str, step: Tensor) -> float:
-        moved = leaves | {name: leaves[name] + step}
+    def loss(name: str, change: Tensor) -> float:
+        moved = leaves | {name: leaves[name] + change}
         y = functional_call(layer, moved, (moved.pop("x"),), {"attention_mask": mask})
         return float((y * upstream).sum())
 
@@ -103,10 +103,10 @@ def compilation(subject: Subject) -> None:
     torch.compiler.reset()
     layer = subject.build_for_kernels()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    x, mask = padded_batch(layer)
+    x, mask = padded_batch(layer, 8)  # few, since a loop over the tokens is unrolled
     call: dict[str, Any] = {"attention_mask": mask.long()}
     if not layer.unpad:  # A mask would not show its `mix` a packed row.
-        x, call = x[:1], {"cu_seqlens": torch.tensor([0, 7, 18], device=x.device)}
+        x, call = x[:1], {"cu_seqlens": torch.tensor([0, 3, 7], device=x.device)}
     assert_same(outcome(layer, x, compiled, **call), outcome(layer, x, **call), 1e-4)
 
 

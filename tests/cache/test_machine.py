@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from seqmix.ops import state
 from tests.cache.support import Driver, assert_untouched, kernel_layer, torch_layer
-from tests.layers.support import every_type
+from tests.layers.support import each_family, every_type
 
 # Either side of the decode kernels' limit and of a fold, and more than a windowed cache holds.
 LENGTHS = st.sampled_from([1, 2, 0, 5, 16, 17, 47, 63, 64, 65, 200])
@@ -93,7 +93,7 @@ def run(make_layer):
     run_state_machine_as_test(lambda: CacheMachine(make_layer), settings=settings(stateful_step_count=STEPS))
 
 
-@every_type
+@each_family
 def test_the_torch_backend(name, monkeypatch):
     def make_layer(reads_counts, **options):
         # On a GPU the rows' counts are not read, and bounds stand in for them.

@@ -18,6 +18,7 @@ from tests.layers.support import (
     make_layer,
     noise,
     outcome,
+    types_like,
     unusual_options,
 )
 
@@ -65,9 +66,13 @@ def check_sliced_layer(name):
 
 
 @pytest.mark.parametrize("name", ALL_TYPES + USERS_TYPES)
-@pytest.mark.parametrize("size", [2, 4])
-def test_context_parallel_equals_one_process(name, size, groups):
-    groups[size].run(check_sliced_layer, name)
+def test_context_parallel_equals_one_process(name, groups):
+    groups[2].run(check_sliced_layer, name)
+
+
+@types_like("path_fox", "delta_product")
+def test_so_it_does_on_four_ranks(name, groups):
+    groups[4].run(check_sliced_layer, name)
 
 
 def check_second_derivative():
@@ -89,8 +94,11 @@ def test_a_second_derivative_crosses_the_ranks(groups):
 @pytest.mark.parametrize(
     ("size", "wrapper", "context_size"),
     [
-        *[(2, "ddp", None), (2, "fsdp", None), (4, "ddp", None), (4, "fsdp", None)],
-        *[(4, "ddp", 2), (4, "fsdp", 2), (4, "hybrid", 2), (4, "fsdp", 4)],
+        *[(2, "ddp", None), (2, "fsdp", None), (4, "ddp", 2), (4, "hybrid", 2), (4, "fsdp", 4)],
+        *[
+            pytest.param(*layout, marks=pytest.mark.slow)
+            for layout in [(4, "ddp", None), (4, "fsdp", None), (4, "fsdp", 2)]
+        ],
     ],
 )
 def test_a_model_of_every_type_equals_one_process(size, wrapper, context_size, groups):
@@ -106,7 +114,7 @@ def test_mixed_precision_from_meta_with_recomputation(name, wrapper, groups):
 @pytest.mark.parametrize(
     ("wrapper", "layers"),
     [
-        ("fsdp", ["gated_deltanet", "tape"]),
+        ("fsdp", ["tape"]),
         # torch compiles one function at most 8 times, and here that is once for each type.
         *[pytest.param("fsdp", ALL_TYPES[half::2], marks=pytest.mark.slow) for half in (0, 1)],
         pytest.param("ddp", ["deltanet", "tape"], marks=pytest.mark.slow),

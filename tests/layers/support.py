@@ -11,6 +11,24 @@ __all__ = ["HIDDEN", "assert_same", "noise", "outcome", "set_decay"]
 
 every_type = pytest.mark.parametrize("name", seqmix.layer_types())
 
+
+def types_params(*chosen):
+    """Every type, for a costly test. The usual run on a CPU takes those `chosen`, and `-m slow` the others.
+
+    Choose so that the others add no code that the test is about: `path_fox` runs all that `path` does.
+    """
+    rest = () if torch.cuda.is_available() else pytest.mark.slow
+    return [pytest.param(name, marks=() if name in chosen else rest) for name in seqmix.layer_types()]
+
+
+def types_like(*chosen):
+    return pytest.mark.parametrize("name", types_params(*chosen))
+
+
+# Between them they use every op, with and without a gate, and every kind of cached state.
+FAMILIES = ("path_fox", "fox", "tape", "gated_deltanet", "delta_product")
+each_family = types_like(*FAMILIES)
+
 # Each type takes those of these that it knows.
 _UNUSUAL_OPTIONS = {
     "head_dim": 6,

@@ -10,12 +10,14 @@ from seqmix.testing.sequences import check_masked, check_packed, check_reference
 from tests.layers.support import (
     HIDDEN,
     assert_same,
+    each_family,
     every_type,
     known_options,
     make_kernel_layer,
     make_layer,
     noise,
     outcome,
+    types_like,
     unusual_options,
 )
 
@@ -25,12 +27,11 @@ STRAINS = {
     "head_sizes": {},
     "extremes": {"allow_neg_eigval": True},
     "precision": {"qk_norm": True},
-    "compilation": {},
 }
 
 
 @every_type
-@pytest.mark.parametrize("law", LAWS)
+@pytest.mark.parametrize("law", [law for law in LAWS if law != "compilation"])
 @pytest.mark.filterwarnings("error:Mismatch dtype")
 def test_law(name, law, device):
     choices = [known_options(name, STRAINS[law])] if law in STRAINS else [{}, unusual_options(name)]
@@ -39,7 +40,13 @@ def test_law(name, law, device):
         check_layer(name, laws=law, device="cpu" if law.startswith("cache") else device, **options)
 
 
-@every_type
+@types_like("path_fox", "tape", "delta_product")
+def test_compilation(name, device):
+    """test_layer_training.py compiles the other types' own code too, without the ops'."""
+    check_layer(name, laws="compilation", device=device, **known_options(name, {"forget_gate": True}))
+
+
+@types_like("path_fox", "rope", "gated_deltanet")
 def test_a_long_row_gives_the_recurrence(name, device):
     layer = make_layer(name, device)
     check_reference(layer, noise(1, 1100, HIDDEN, like=layer))
@@ -52,19 +59,19 @@ def test_odd_head_sizes_give_the_recurrence(name, device):
     check_reference(layer, noise(1, 70, HIDDEN, like=layer))
 
 
-@every_type
+@types_like("path_fox", "alibi", "tape", "delta_product")
 @pytest.mark.usefixtures("nan_buffers")
 def test_triton_backend_gives_the_recurrence(name, device):
-    layer = make_kernel_layer(name, device, backend="triton")
-    x = noise(2, 40, HIDDEN, like=layer)
-    mask = torch.ones(2, 40, dtype=torch.bool, device=device)
-    mask[0, :3] = mask[1, 20:25] = False
+    layer = make_kernel_layer(name, device, backend="triton", **known_options(name, {"forget_gate": True}))
+    x = noise(2, 24, HIDDEN, like=layer)
+    mask = torch.ones(2, 24, dtype=torch.bool, device=device)
+    mask[0, :3] = mask[1, 10:15] = False
     actual = outcome(layer, x, attention_mask=mask)
     layer.double().backend = "reference"
     assert_same(actual, outcome(layer, x.double(), attention_mask=mask), budget=1e-4)
 
 
-@every_type
+@each_family
 @given(
     lengths=st.lists(st.integers(0, 70), min_size=1, max_size=4),
     tail=st.integers(0, 30),
@@ -82,7 +89,7 @@ masks = st.integers(0, 70).flatmap(
 )
 
 
-@every_type
+@each_family
 @given(
     rows=masks,
     filler=st.sampled_from([100.0, float("nan")]),

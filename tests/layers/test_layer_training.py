@@ -17,11 +17,12 @@ from tests.layers.support import (
     make_kernel_layer,
     noise,
     outcome,
+    types_like,
     unusual_options,
 )
 
 
-@every_type
+@types_like("path_fox", "rope", "tape", "alibi", "fox", "gated_deltanet", "delta_product")
 def test_new_lengths_do_not_keep_recompiling(name, device, monkeypatch):
     """This is about the layer's own code: the torch backend's graph follows its number of chunks."""
     monkeypatch.setattr(seqmix.ops, "path_attention", lambda q, k, v, w, beta, **_: q + k + v + w)
@@ -37,7 +38,7 @@ def test_new_lengths_do_not_keep_recompiling(name, device, monkeypatch):
     layer = make_kernel_layer(name, device)
     compiled = torch.compile(layer, fullgraph=True, backend=count)
     with torch.no_grad():
-        for length in range(11, 211, 10):
+        for length in (11, 21, 64, 65, 201):
             x, bounds = noise(1, length, HIDDEN, like=layer), torch.arange(0, length, 3, device=device)
             torch.testing.assert_close(compiled(x, cu_seqlens=bounds), layer(x, cu_seqlens=bounds))
     assert len(graphs) <= 2
