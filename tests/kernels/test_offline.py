@@ -1,54 +1,58 @@
-"""Every shipped launch setting compiles for each supported card, and fits its shared memory."""
+"""Every shipped launch config compiles for each supported GPU, and fits it, with the installed Triton.
+
+One process compiles for all the selected tests, on all cores. The whole file takes about six minutes on two,
+so CI shares it out among Triton's versions with ``-k``.
+"""
+
+from itertools import product
 
 import pytest
-import torch
 
-from seqmix.ops.attn.kernels.configs import attention_formats, path_configs
-from seqmix.ops.backends import HEAD_LIMITS
-from seqmix.ops.delta.kernels.configs import delta_configs
-from seqmix.ops.delta.kernels.split import part_count
-from seqmix.ops.kernels import configs
-from tests.kernels.offline import ROOM, compile_in_a_process
+from tests.kernels.calls import PRECISIONS
+from tests.kernels.compiler import GPUS
+from tests.kernels.process import json_lines
 
-LAST_KERNEL = {"path_attention": "path_bwd_dg", "attention": "path_bwd_dg", "delta_rule": "delta_bwd_gather"}
+pytestmark = [pytest.mark.offline, pytest.mark.xdist_group("offline")]
+
+TENSOR_MEMORY = 512  # columns, on the GPUs that have it
 
 
-def choices(gpu, op, formats, dtype):
-    if op != "delta_rule":
-        return path_configs(gpu, formats)
-    # Only the narrower keys take the split, which has a kernel of its own.
-    return delta_configs(gpu, formats, dtype), part_count(gpu, formats, 1024, 1, 2)
+def each_sweep(kind, capabilities=GPUS, precisions=("bfloat16",), options=("full",)):
+    names = ["-".join(map(str, (kind, *choice))) for choice in product(capabilities, precisions, options)]
+    return [pytest.param(name, id=name) for name in names]
 
 
-def widest_calls(capability, op, dtype):
-    """The head sizes that no others with the same settings exceed."""
-    sizes = [size for size in (64, 128, 256) if size <= HEAD_LIMITS[op]]
-    gpu = configs.Gpu(capability, 132)
-    formats_for = configs.formats_for if op == "delta_rule" else attention_formats
-    formats = {(k, v): formats_for(gpu, dtype, k, v) for k in sizes for v in sizes}
-    chosen = {pair: choices(gpu, op, x, dtype) for pair, x in formats.items()}
-    return [
-        (k, v)
-        for (k, v), config in chosen.items()
-        if not any(
-            other == config and a >= k and b >= v and (a, b) != (k, v) for (a, b), other in chosen.items()
-        )
-    ]
+@pytest.fixture(scope="module")
+def compiled(request):
+    names = [item.callspec.params["sweep"] for item in request.session.items if item.path == request.path]
+    return json_lines("tests.kernels.sweep", *names)
 
 
-CALLS = [
-    (capability, op, str(dtype).removeprefix("torch."), *sizes)
-    for capability in ROOM
-    for op in LAST_KERNEL
-    for dtype in (torch.bfloat16, torch.float16, torch.float32)
-    for sizes in widest_calls(capability, op, dtype)
-]
+@pytest.fixture
+def kernels(compiled, sweep):
+    return [kernel for kernel in compiled if kernel["sweep"] == sweep]
 
 
-@pytest.mark.offline
-@pytest.mark.parametrize("call", CALLS, ids=lambda call: "-".join(map(str, call)))
-def test_each_setting_fits_its_card(call):
-    capability, op, *_ = call
-    kernels = compile_in_a_process("tests.kernels.offline", *call)
-    assert kernels[-1]["kernel"] == LAST_KERNEL[op]
-    assert [kernel for kernel in kernels if kernel["shared"] > ROOM[capability] * 1024] == []
+def assert_fit(kernels, sweep):
+    gpu = GPUS[int(sweep.split("-")[1])]
+    assert [kernel for kernel in kernels if kernel["shared"] > gpu.shared_memory] == []
+    assert [kernel for kernel in kernels if kernel["tensor_memory"] > TENSOR_MEMORY] == []
+
+
+@pytest.mark.parametrize(
+    "sweep", each_sweep("memory", precisions=PRECISIONS, options=("full", "bare")) + each_sweep("binaries")
+)
+def test_each_config_fits_its_gpu(kernels, sweep):
+    last_kernels = {"path_bwd_chunk", "attn_bwd_chunk", "delta_scan_chain", "delta_bwd_chunk", "conv_bwd"}
+    assert last_kernels <= {kernel["kernel"] for kernel in kernels}
+    assert_fit(kernels, sweep)
+
+
+@pytest.mark.parametrize("sweep", each_sweep("decode") + each_sweep("decode", [89], ["float32"]))
+def test_no_step_spills(kernels, sweep):
+    assert len({kernel["kernel"] for kernel in kernels}) == 10
+    assert_fit(kernels, sweep)
+    # Folds are rare; every other kernel runs in full at each step. The 32 bytes of `rope_rotate` are no
+    # spill, but the sine's workspace for huge angles, which it never meets.
+    kernels = [kernel for kernel in kernels if (kernel["kernel"], kernel["spilled"]) != ("rope_rotate", 32)]
+    assert not [kernel for kernel in kernels if kernel["spilled"] and kernel["kernel"] != "path_decode_carry"]

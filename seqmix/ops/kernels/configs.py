@@ -17,6 +17,12 @@ class Gpu(NamedTuple):
 
     capability: int  # 90 for compute capability 9.0
     multiprocessors: int
+    shared_memory: int  # the bytes that one program may have
+
+    @property
+    def is_hopper(self) -> bool:
+        """Hopper has tuned configs. Every other GPU shares one set, cut to its shared memory."""
+        return self.capability == 90
 
 
 class LaunchConfig(NamedTuple):
@@ -47,6 +53,11 @@ class Formats(NamedTuple):
     precision: str  # of products between float32 tiles
 
 
+# The shared memory that the configs are cut to.
+SMALL_MEMORY = 99 * 1024  # compute capability 8.6, 8.9 and 12.0; no supported GPU has less
+MEDIUM_MEMORY = 163 * 1024  # 8.0
+LARGE_MEMORY = 227 * 1024  # 9.0 and 10.0
+
 # Without a cap, the assembler answers heavy spilling by dropping to 32 registers.
 ALL_REGISTERS = 255
 
@@ -59,20 +70,25 @@ VECTOR = LaunchConfig(tile=512)
 def gpu_of(device: torch.device) -> Gpu:
     """The interpreter takes an H100's configs, so that tests on a CPU cover the main ones."""
     if device.type != "cuda":
-        return Gpu(90, 132)
+        return Gpu(90, 132, LARGE_MEMORY)
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+    capability = 10 * properties.major + properties.minor
+    shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Gpu(capability, properties.multi_processor_count, shared_memory)
 
 
 def formats_for(gpu: Gpu, dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
     """Heads are filled up to a power of two, at least 64: narrower and odd tiles miscompile on Hopper."""
     sizes = max(64, 1 << (key_size - 1).bit_length()), max(64, 1 << (value_size - 1).bit_length())
+    is_small = gpu.shared_memory < MEDIUM_MEMORY
     if dtype == torch.float32:
         # Three-term products need four times the shared memory, hence the shorter chunk.
         exact = torch.backends.cuda.matmul.fp32_precision != "tf32"
-        return Formats(32, *sizes, dtype, dtype, "tf32x3" if exact else "tf32")
+        return Formats(
+            16 if is_small and key_size > 128 else 32, *sizes, dtype, dtype, "tf32x3" if exact else "tf32"
+        )
     # The interpreter computes bfloat16 wrongly.
     unbounded = torch.float32 if triton.knobs.runtime.interpret else torch.bfloat16
-    # The delta rule's backward holds whole values, and only the A100 and Hopper are known to fit 256.
-    chunk = 64 if value_size <= 128 or gpu.capability in (80, 90) else 32
+    # The delta rule's backward holds whole values.
+    chunk = 32 if is_small and value_size > 128 else 64
     return Formats(chunk, *sizes, torch.float16, unbounded, "tf32")

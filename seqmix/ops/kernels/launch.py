@@ -17,7 +17,7 @@ from seqmix.ops.kernels.configs import LaunchConfig
 _SIZES = ("length", "padded", "heads", "level", "levels", "count", "sequences", "parts", "shared")
 
 # ``launch`` calls the binder and the launcher of these versions directly. Neither is public.
-_KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
+_KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 # What Triton's launch returned. A tool that makes it only compile must return None, or the next would run.
 _binaries: dict[tuple[Any, ...], Any] = {}

@@ -24,6 +24,7 @@ from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     Pointer,
     Scalar,
+    Tile,
     TmaDescriptor,
     block,
     diagonal,
@@ -59,6 +60,14 @@ def _prefetch_gradients(
         row, needed = leaf_row(head * group + member, chunk, padded, levels, QUERIES, CHUNK)
         prefetch_rows(d_tree.queries, row, 1, needed, K)
         prefetch_block(d_diagonal, (head * group + member) * chunks + chunk, CHUNK, CHUNK)
+
+
+@triton.jit
+def _load_dp(d_tree: tl.tuple, d_products: TmaDescriptor, index: Scalar, K: tl.constexpr) -> Tile:
+    if d_products is None:
+        return tl.load(block(d_tree.products, index.to(tl.int64), K, K))
+    else:
+        return d_products.load([index * K, 0])
 
 
 @kernel
@@ -115,7 +124,7 @@ def path_bwd_chunk(
     b = downcast(strict_lower(tl.dot(w, tl.trans(keys), None, PRECISION)), BOUNDED)
     solved_w = downcast(tl.dot(tl.trans(inverse), w, None, PRECISION), DTYPE)
     f_c = tl.dot(solved_w, tl.trans(d_keys.load([key_row, 0])), None, PRECISION)
-    f_u = tl.dot(solved_w, tl.trans(d_products.load([index * K, 0])), None, PRECISION)
+    f_u = tl.dot(solved_w, tl.trans(_load_dp(d_tree, d_products, index, K)), None, PRECISION)
     for member in range(group):
         query_head = head * group + member
         queries = scaled(load_tokens(q, real, column * group + member * K), query_scale, BOUNDED)
@@ -140,7 +149,7 @@ def path_bwd_chunk(
     store_scalars(dbeta, row, heads, live, d_beta * (-restore / (w_scale * w_scale)))
 
     # From here Q and K are used as given, and their scales go into dA and dB.
-    d_w = tl.dot(u, d_products.load([index * K, 0]), beta[:, None] * f_u, PRECISION)
+    d_w = tl.dot(u, _load_dp(d_tree, d_products, index, K), beta[:, None] * f_u, PRECISION)
     d_w = tl.dot(d_gram, wide_w, d_w, PRECISION)
     d_k = tl.zeros([CHUNK, K], tl.float32)
     for member in range(group):

@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 import torch
 
-from seqmix.ops.kernels.configs import ALL_REGISTERS, Formats, Gpu, LaunchConfig, formats_for
+from seqmix.ops.kernels.configs import (
+    ALL_REGISTERS,
+    LARGE_MEMORY,
+    MEDIUM_MEMORY,
+    Formats,
+    Gpu,
+    LaunchConfig,
+    formats_for,
+)
 
 
 class PathConfigs(NamedTuple):
@@ -22,11 +30,21 @@ class PathConfigs(NamedTuple):
 
 
 def attention_formats(gpu: Gpu, dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
-    """Beyond 128 channels, the attention loops fit the shared memory only with shorter chunks."""
-    formats = formats_for(gpu, dtype, key_size, value_size)
-    if max(key_size, value_size) <= 128:
-        return formats
-    return formats._replace(chunk=16 if dtype == torch.float32 else 64 if gpu.capability == 90 else 32)
+    """With wide heads, the attention loops fit the shared memory only with shorter chunks."""
+    width = max(key_size, value_size)
+    if dtype == torch.float32:
+        chunk = 32 if width <= (128 if gpu.shared_memory >= MEDIUM_MEMORY else 64) else 16
+    else:
+        chunk = 64 if width <= 128 or gpu.shared_memory >= LARGE_MEMORY else 32
+    return formats_for(gpu, dtype, key_size, value_size)._replace(chunk=chunk)
+
+
+def loads_dp_by_descriptor(gpu: Gpu, formats: Formats) -> bool:
+    """Whether ``path_bwd_chunk`` takes ``dP``, its largest tile, from a descriptor or from a pointer.
+
+    Without TMA, Triton 3.7 and later keep a descriptor's float32 tile in shared memory twice.
+    """
+    return gpu.capability >= 90 or formats.bounded != torch.float32
 
 
 @functools.cache
@@ -35,16 +53,17 @@ def path_configs(gpu: Gpu, formats: Formats) -> PathConfigs:
     size = formats.key_size
     wide = max(size, formats.value_size) > 64
     if formats.bounded == torch.float32:
-        return PathConfigs(*[LaunchConfig(8 if wide else 4, 1, 32, 32, ALL_REGISTERS)] * 10)
+        # A join's loop tile must divide the chunk.
+        return PathConfigs(*[LaunchConfig(8 if wide else 4, 1, 32, formats.chunk, ALL_REGISTERS)] * 10)
     if max(size, formats.value_size) > 128:
         # Only plain attention has such heads, and these are chosen by their spills, not by their speed.
         # 4 warps hold the sums for TAPE's wide values, but not for wide keys too.
-        warps, stages = (4 if size <= 128 else 8, 2) if gpu.capability == 90 else (8, 1)
+        warps, stages = (4 if size <= 128 else 8, 2) if gpu.is_hopper else (8, 1)
         return PathConfigs(
             *[LaunchConfig(warps, registers=ALL_REGISTERS)] * 7,
             *[LaunchConfig(warps, stages, registers=ALL_REGISTERS)] * 3,
         )
-    if gpu.capability != 90:
+    if not gpu.is_hopper:
         leaf, fwd_join = LaunchConfig(8 if wide else 4, registers=ALL_REGISTERS), LaunchConfig(4, 2, 64, 32)
         return PathConfigs(
             LaunchConfig(4),

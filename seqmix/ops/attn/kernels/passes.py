@@ -13,7 +13,7 @@ from seqmix.ops.attn.kernels import plain, scaling
 from seqmix.ops.attn.kernels.backward import RowStats, path_bwd_dkv, path_bwd_dq
 from seqmix.ops.attn.kernels.chunk_backward import path_bwd_chunk
 from seqmix.ops.attn.kernels.chunk_forward import path_fwd_chunk
-from seqmix.ops.attn.kernels.configs import attention_formats
+from seqmix.ops.attn.kernels.configs import attention_formats, loads_dp_by_descriptor
 from seqmix.ops.attn.kernels.forward import LogitTerms, path_fwd
 from seqmix.ops.attn.kernels.gates import first_unpruned, gate_gradient, split_gates
 from seqmix.ops.attn.kernels.layout import Diagonal, Inputs, Tree, padded_length, plan_for
@@ -98,11 +98,13 @@ class PathCall:
         if d_tree.products is not None:
             dw, dbeta = max_norm.new_empty(dk.shape), max_norm.new_empty(dk.shape[:3])
             chunk, size = plan.formats.chunk, plan.formats.key_size
+            by_descriptor = loads_dp_by_descriptor(configs.gpu_of(q.device), plan.formats)
             tensors = (
                 *(inputs, reflections, d_tree, d_diagonal),
                 *(tma_tokens(x, chunk, size) for x in (self.q, self.k)),
                 *(tma_rows(x, chunk) for x in (reflections.w, reflections.inverses, *d_tree[:2])),
-                *(tma_rows(d_tree.products, size), tma_rows(d_diagonal, chunk)),
+                tma_rows(d_tree.products, size) if by_descriptor else None,
+                tma_rows(d_diagonal, chunk),
                 *(tma_tokens(x, chunk, size) for x in (dq, dk, dw)),
                 dbeta,
             )

@@ -22,6 +22,7 @@ from seqmix.ops.conv.kernels.configs import (
     CONVOLUTION_BACKWARD,
     UNIT_CONVOLUTION,
     UNIT_CONVOLUTION_BACKWARD,
+    fitted,
 )
 from seqmix.ops.conv.reference import UNIT_EPS
 from seqmix.ops.kernels import configs
@@ -226,6 +227,7 @@ class ConvolutionCall:
 
     def _launch(self, function: object, persistent: configs.PersistentConfig, *tensors: Tensor) -> None:
         config, tiling = head_tiling(persistent.config, self.size)
+        config = fitted(configs.gpu_of(self.x.device), config, tiling["DIM"])
         (batch, length, *_), parts = self.x.shape, self._parts(persistent)
         launch(
             function,

@@ -27,7 +27,7 @@ def delta_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> DeltaConfig
         small = LaunchConfig(8 if formats.key_size > 64 else 4, 1, 32, registers=ALL_REGISTERS)
         backward = LaunchConfig(8, 1, 16, 16, ALL_REGISTERS)
         return DeltaConfigs(small, backward, backward, small, small, small, small)
-    if gpu.capability != 90:
+    if not gpu.is_hopper:
         fwd_scan = LaunchConfig(8, 2 if formats.key_size == 64 else 1, 32, registers=ALL_REGISTERS)
         backward = LaunchConfig(8, 1, 32, 32, ALL_REGISTERS)
         return DeltaConfigs(

@@ -318,7 +318,10 @@ class DeltaCall:
     def _gather(
         self, x: Tensor, partial: Tensor, chunk_indices: Tensor | None, slots: int, slot_rows: int | None
     ) -> Tensor:
-        dx, config = torch.empty_like(x), configs.ROWS
+        dx, config = (
+            torch.empty_like(x),
+            configs.ROWS._replace(tile=min(configs.ROWS.tile, self.formats.chunk)),
+        )
         launch(
             delta_bwd_gather,
             slots * (self.formats.chunk // config.tile) * x.shape[2],

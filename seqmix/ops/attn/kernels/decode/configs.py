@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from seqmix.ops.kernels import configs
-from seqmix.ops.kernels.configs import Gpu, LaunchConfig
+from seqmix.ops.kernels.configs import LARGE_MEMORY, Gpu, LaunchConfig
 
 
 class DecodeConfigs(NamedTuple):
@@ -30,20 +30,21 @@ def decode_configs(like: Tensor, width: int = 128) -> DecodeConfigs:
 @functools.cache
 def _table(gpu: Gpu, dtype: torch.dtype, is_wide: bool) -> DecodeConfigs:
     """The steps of ``attend`` and ``carry`` must divide ``FOLD``, and that of ``tail`` ``RUN``."""
+    is_large = gpu.shared_memory >= LARGE_MEMORY
     half = DecodeConfigs(
         rows=LaunchConfig(1),
         tail=LaunchConfig(1, loop_tile=4),
         attend=LaunchConfig(4, 3, 16, 64),
-        attend_many=LaunchConfig(4, 3 if gpu.capability == 90 else 2, 64, 64),
+        attend_many=LaunchConfig(4, 3 if is_large else 2, 64, 64),
         combine=LaunchConfig(1, loop_tile=8),
         gates=LaunchConfig(8, loop_tile=2048),
         fold=LaunchConfig(8),
-        carry=LaunchConfig(8, 4 if gpu.capability == 90 else 3, loop_tile=32),
-        attend_programs=(3 if gpu.capability == 90 else 2) * gpu.multiprocessors,
+        carry=LaunchConfig(8, 4 if is_large else 3, loop_tile=32),
+        attend_programs=(3 if is_large else 2) * gpu.multiprocessors,
         carry_programs=gpu.multiprocessors,
     )
     if dtype != torch.float32:
-        attend = LaunchConfig(4, 3 if gpu.capability == 90 else 2, 16, 32)
+        attend = LaunchConfig(4, 3 if is_large else 2, 16, 32)
         return half._replace(attend=attend, attend_many=attend) if is_wide else half
     attend = LaunchConfig(8, 2, 16, 16) if is_wide else LaunchConfig(4, 2, 16, 32)
     return half._replace(attend=attend, attend_many=attend, carry=LaunchConfig(8, 2, loop_tile=16))

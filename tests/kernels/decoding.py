@@ -1,10 +1,4 @@
-"""Compile the decode kernels for a card that is not here, and print what each needs of it as JSON lines.
-
-python -m tests.cache.offline 90 bfloat16 128
-"""
-
-import json
-import sys
+"""The cached calls that reach every decode kernel, for calls.py."""
 
 import torch
 
@@ -18,7 +12,6 @@ from seqmix.ops.delta.state import cached_delta_rule
 from seqmix.ops.rope.api import rotate
 from seqmix.ops.state import DecodeMetadata, NamedStates
 from seqmix.testing import accuracy
-from tests.kernels.offline import compiling_for, resources
 
 
 def exercise(dtype, size, full=True):
@@ -31,7 +24,7 @@ def exercise(dtype, size, full=True):
     cached_convolution(
         decode, x["q"], torch.zeros(size, 1, 4, dtype=dtype), unit_length=full, backend="triton"
     )
-    for changes in ({}, {"value_size": 2 * size, "gated": False}):  # fox, and tape
+    for changes in ({}, {"value_size": min(2 * size, 256), "gated": False}):  # fox, and tape
         x = accuracy.make_inputs("attention", **options | changes)
         cached_attention(decode, **x, backend="triton")
     turn = torch.zeros(1, 1, dtype=torch.int64), torch.zeros(size // 2).double(), 1.0, "triton"
@@ -41,20 +34,5 @@ def exercise(dtype, size, full=True):
         cached_path_attention(decode, **accuracy.make_inputs("path_attention", **options), backend="triton")
         vectors, scalars = torch.zeros(1, 64, 1, size), torch.zeros(1, 64, 1)
         local = LocalPartial(vectors, scalars, vectors, scalars if full else None)
-        TritonDecoder(
-            decode.seqlens,
-            PathKVCache(**states.tensors["path_attention0"]),
-            AttentionOptions(1.0, None, False),
-            1,
-        ).attend(local)
-
-
-def main(capability, dtype, size):
-    with compiling_for(int(capability)) as compiled:
-        exercise(getattr(torch, dtype), int(size))
-    for binary in compiled.values():
-        print(json.dumps(resources(binary)))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+        cache = PathKVCache(**states.tensors["path_attention0"])
+        TritonDecoder(decode.seqlens, cache, AttentionOptions(1.0, None, False), 1).attend(local)

@@ -1,0 +1,79 @@
+"""The calls that reach every kernel, for ``compiler.record``. No kernel runs, so the values do not matter."""
+
+import functools
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+from seqmix.ops import backends
+from seqmix.testing import accuracy
+from seqmix.testing.cases import _matmul_precision
+from tests.kernels import decoding
+
+# "tf32" is float32 with TF32 allowed.
+PRECISIONS = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+    "tf32": torch.float32,
+}
+
+# Enough for every kernel of PaTH's tree, and for the delta rule to split a sequence.
+_LENGTH = 1024
+
+
+class Call(NamedTuple):
+    op: str  # one of ``accuracy.OPS``, "short_convolution", "rms_norm" or "decode"
+    precision: str
+    key_size: int
+    value_size: int
+    full: bool  # with every option: a gate, grouped heads, packing, pruning, normalisation and rollback
+
+    def __call__(self):
+        dtype = PRECISIONS[self.precision]
+        with _matmul_precision("tf32" if self.precision == "tf32" else "ieee"):
+            if self.op == "decode":
+                decoding.exercise(dtype, self.key_size, self.full)
+                return
+            layout = _layout(self.op, self.key_size, self.value_size, self.full, dtype)
+            leaves = {name: torch.empty_like(x, device="cpu").requires_grad_() for name, x in layout.items()}
+            out = accuracy.call(self.op, leaves, backend="triton", **self._options())["out"]
+            out.backward(out.detach())
+
+    def _options(self):
+        if not self.full or self.op == "rms_norm":
+            return {}
+        flag = {"delta_rule": "normalize_qk", "short_convolution": "unit_length"}.get(self.op, "prune")
+        return {flag: True, "cu_seqlens": torch.tensor([0, _LENGTH], dtype=torch.int32)}
+
+
+def every_call(precision, full):
+    """Every op at every pair of padded head sizes, the narrowest first."""
+    sizes = 64, 128, 256
+    shapes = [
+        (op, *pair)
+        for op, limit in backends.HEAD_LIMITS.items()
+        for pair in product(sizes, sizes)
+        if max(pair) <= limit
+    ]
+    shapes += [("decode", size, size) for size in sizes]
+    # These two need the most memory in float32: at 1024 channels with their pipelines, and at their limit.
+    widths = (128, 1024, backends._FUSED_LIMIT) if precision == "float32" else (128,)
+    shapes += [(op, size, size) for op in ("short_convolution", "rms_norm") for size in widths]
+    return [Call(op, precision, *pair, full) for op, *pair in shapes]
+
+
+@functools.cache
+def _layout(op, key_size, value_size, full, dtype):
+    """The shapes and dtypes of the inputs, as meta tensors."""
+    if op in accuracy.LAYER_OPS:
+        gated = full and op == "rms_norm"
+        inputs = accuracy.make_layer_op_inputs(op, (1, 1, 2, key_size), gated=gated, dtype=dtype)
+    else:
+        sizes = {"key_size": key_size, "value_size": value_size, "groups": 1 + full}
+        inputs = accuracy.make_inputs(op, length=1, gated=full, dtype=dtype, **sizes)
+    return {
+        name: x.to("meta") if name == "weight" else x.to("meta").expand(1, _LENGTH, *x.shape[2:])
+        for name, x in inputs.items()
+    }
