@@ -83,7 +83,7 @@ class Train(RunFlags):
         sizes = choose_sizes(device, len(types), vars(self))
         shape = {name: getattr(sizes, name) for name in ("hidden_size", "num_heads", "num_layers")}
         config = HybridConfig(vocab_size=VOCAB_SIZE, layer_types=types, **shape)
-        backends = self._try_layers(replace(config, num_layers=min(len(types), sizes.num_layers)), device)
+        backends = self._try_layers(config, device)
 
         with ExitStack() as stack, within_memory("--batch-size or --seq-len"):
             with blaming("--context-parallel" if self.context_parallel else "the launcher"):
@@ -116,9 +116,10 @@ class Train(RunFlags):
             _sample(console, model, corpus, self.seed)
 
     def _try_layers(self, config: HybridConfig, device: torch.device) -> str:
-        """Build the layers without their weights, to find mistakes at once. Return their backends."""
+        """Build a layer of each type without weights, to find mistakes at once. Return their backends."""
+        types = list(dict.fromkeys(spec["type"] for spec in config.mixer_types))
         with blaming("--layers"), torch.device("meta"):
-            model = self._build(config)
+            model = self._build(replace(config, layer_types=types, num_layers=len(types)))
         with blaming("--layers" if self.backend == "auto" else "--backend"):
             return describe_backends(model, device)
 
