@@ -42,7 +42,9 @@ class Report:
         if source.raw_json:
             first, *others = source.raw_json
             files = f"{first} and {len(others):,} more" if others else str(first)
-            self.say("raw JSON", f"{files}: read as plain text: not valid JSON, or no record has --text-field")
+            self.say(
+                "raw JSON", f"{files}: read as plain text: not valid JSON, or no record has --text-field"
+            )
 
     def machine(self, ranks: Ranks, dtype: torch.dtype, backends: str, *, shard: bool = False) -> None:
         self.say("device", f"{device_name(ranks.device)}, {str(dtype).removeprefix('torch.')}")

@@ -1,14 +1,16 @@
 import random
+from unittest import mock
 
 import pytest
 
 import seqmix.cli.train
 
 
-@pytest.fixture(autouse=True)
-def short_sample(monkeypatch):
-    """The sample that ends a run takes longer than a tiny run does. Fixtures of wider scope get it whole."""
-    monkeypatch.setattr(seqmix.cli.train, "_SAMPLE_BYTES", 1)
+@pytest.fixture(autouse=True, scope="package")
+def short_sample():
+    """The sample that ends a run takes longer than a tiny run does."""
+    with mock.patch.object(seqmix.cli.train, "_SAMPLE_BYTES", 1):
+        yield
 
 
 @pytest.fixture

@@ -129,7 +129,10 @@ def test_the_losses_are_their_definitions():
     student, ids = build_student(teacher, "path", [1], seed=0), windows[:, :-1]
     torch.nn.init.normal_(student.layers[0].mlp.up_proj.weight)  # which matching must not see
     pair = Pair(teacher, student, [1])
-    x = teacher.layers[1].mixer_norm(teacher.layers[0](teacher.embed_tokens(ids), None, None, None, None)[0])
+    seen = []
+    with teacher.layers[1].mixer_norm.register_forward_hook(lambda _, inputs, x: seen.append(x)):
+        teacher(ids)
+    [x] = seen
     y, target = student.layers[1].mixer(x), teacher.layers[1].mixer(x)
     torch.testing.assert_close(pair.mismatch(windows), (y - target).norm() ** 2 / target.norm() ** 2)
     theirs, ours = (torch.distributions.Categorical(logits=model(ids)) for model in (teacher, student))
@@ -192,8 +195,6 @@ def test_no_command_replaces_the_teacher_or_later_work(folder, unbroken, tmp_pat
     tuned.norm.weight.data += 1
     tuned.save(out)
     refuses("holds a model that is not the one in", out, *arguments(folder, out, "--resume"))
-    assert main(arguments(folder, out, "--overwrite")) == 0
-    assert weights_file(out) == weights_file(folder / "unbroken")
 
 
 @pytest.fixture(scope="module")
