@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
@@ -30,6 +30,7 @@ class SeqmixConfig(PreTrainedConfig):
     model_type = MODEL_TYPE
     has_no_defaults_at_init = True
     attribute_map = ALIASES
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["past_key_values", "cache"]
 
     def __init__(self, **keywords: Any) -> None:
         if "mixer_types" in keywords or "format_version" in keywords:
