@@ -29,7 +29,10 @@ class HybridLM(Backbone):
         self.register_load_state_dict_post_hook(_tie_again)
 
     def reset_parameters(self) -> None:
-        """Initialise every parameter, as is needed after `to_empty`."""
+        """Initialise every parameter and buffer, as is needed after `to_empty`."""
+        for index, block in zip(range(self.config.num_layers), self.layers, strict=False):
+            if rebuild.has_foreign_parts(block):  # which may have no `reset_parameters`
+                rebuild.start_afresh(rebuild.named_tensors(block), self.config, index)
         reset_children(self)
 
     def forward(
@@ -100,6 +103,8 @@ class HybridLM(Backbone):
         folder = Path(folder)
         config, saved = storage.read_config(folder), storage.read_weights(folder)
         problem = f"{storage.WEIGHTS} does not match {storage.CONFIG} in {folder}"
+        if not any(name.startswith(f"layers.{config.num_layers - 1}.") for name in saved):
+            raise ValueError(f"{problem}: it holds fewer layers than num_layers, {config.num_layers:,}")
         if config.tie_word_embeddings:
             saved = storage.complete_tie(problem, saved)
         with storage.reading(folder / storage.CONFIG):

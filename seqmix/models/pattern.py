@@ -36,8 +36,11 @@ def resolve_layers(
     """Repeat `pattern` to `num_layers`, cutting its last repeat short, and fill in every option."""
     written = parse_pattern(pattern)
     by_type = _options_by_type(layer_options, used={spec["type"] for spec in written})
-    full = [_complete({"num_heads": num_heads, **by_type.get(spec["type"], {}), **spec}) for spec in written]
-    return tuple(dict(spec) for spec in itertools.islice(itertools.cycle(full), num_layers))
+    full = {
+        key: _complete({"num_heads": num_heads, **by_type.get(spec["type"], {}), **spec})
+        for key, spec in {repr(spec): spec for spec in written}.items()  # once for equal layers
+    }
+    return tuple(dict(full[repr(spec)]) for spec in itertools.islice(itertools.cycle(written), num_layers))
 
 
 def build_mixer(spec: LayerSpec, hidden_size: int) -> SequenceMixer:

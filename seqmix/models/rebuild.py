@@ -1,12 +1,17 @@
-"""Loading rebuilds a model from its config, so saving first compares the two, module by module."""
+"""A model beside what its config builds: to check that it would load the same, and to initialise it."""
 
+import inspect
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from seqmix.layers.options import signature_options
+from seqmix.models.block import Block
+from seqmix.models.config import HybridConfig
 
 MISMATCH = "the model differs from its config, so it could not be loaded"
 
@@ -22,6 +27,33 @@ def unwrapped(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
 
 
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """The parameters and all the buffers, saved or not."""
+    return unwrapped(dict(itertools.chain(module.named_parameters(), module.named_buffers())))
+
+
+@torch.no_grad()
+def start_afresh(tensors: Mapping[str, Tensor], config: HybridConfig, index: int) -> None:
+    """Copy into these `tensors` of block `index` from a new one, which has what only a constructor sets."""
+    from torch.distributed.tensor import DTensor, distribute_tensor  # slow to import
+
+    with torch.device("cpu"):
+        new = named_tensors(Block(config, config.mixer_types[index]))
+    for name, tensor in tensors.items():
+        if name in new and new[name].shape == tensor.shape:
+            value = new[name].detach()
+            if isinstance(tensor, DTensor):
+                value = distribute_tensor(value, tensor.device_mesh, tensor.placements)
+            tensor.copy_(value)
+
+
+def has_foreign_parts(block: nn.Module) -> bool:
+    return not all(
+        _class_name(part).startswith(("seqmix.layers.", "seqmix.models.", "torch."))
+        for part in block.modules()
+    )
+
+
 def check_modules(model: nn.Module, rebuilt: nn.Module) -> None:
     """Raise unless each submodule of `rebuilt` is in `model` with the same class, members and options."""
     found = {_WRAPPERS.sub("", path): part for path, part in model.named_modules(remove_duplicate=False)}
@@ -33,7 +65,7 @@ def check_modules(model: nn.Module, rebuilt: nn.Module) -> None:
 def _changes(part: nn.Module, twin: nn.Module) -> Iterator[str]:
     if _class_name(part) != _class_name(twin):
         yield f"is a {_class_name(part)} instead of a {_class_name(twin)}"
-    if "forward" in vars(part) and "forward" not in vars(twin) and not hasattr(part, "_hf_hook"):
+    if _forward_name(part) != _forward_name(twin):
         yield "has had its forward replaced"
     for name in sorted(_members(part) - _members(twin)):
         yield f"has an added {name}"
@@ -54,6 +86,11 @@ def _class_name(module: nn.Module) -> str:
     """By name, as a notebook defines a class many times. FSDP2 gives a module a subclass of its own."""
     cls = next(cls for cls in type(module).__mro__ if not cls.__name__.startswith("FSDP"))
     return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _forward_name(module: nn.Module) -> str | None:
+    """Under any wrappers that the compiler or accelerate has put around it."""
+    return getattr(inspect.unwrap(module.forward), "__qualname__", None)
 
 
 def _members(module: nn.Module) -> set[str]:

@@ -209,5 +209,5 @@ def check_weights(problem: str, saved: Mapping[str, Tensor], expected: Mapping[s
         elif expected[name].dtype in _FLOATS and tensor.dtype not in _FLOATS:
             faults.append(f"{name} is {tensor.dtype} instead of a float of 16 bits or more")
     if faults:
-        rest = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-        raise ValueError(f"{problem}: {'; '.join(faults[:5])}{rest}")
+        rest = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise ValueError(f"{problem}: {'; '.join(faults[:3])}{rest}")

@@ -169,6 +169,7 @@ def test_offloaded_layers_generate_the_same(assert_same, tmp_path):
         places = {f"{prefix}{name}": "cpu" for name in ("embed_tokens", "layers.0", "norm", "rotary_emb")}
         places |= {f"{prefix}layers.1": "disk", "lm_head": "cpu"}
         model = type(model).from_pretrained(folder, device_map=places, offload_folder=folder / "offload")
+        model.save_pretrained(folder / "again")
         return model(IDS).logits, model.generate(IDS, attention_mask=MASK, max_new_tokens=3)
 
     assert_same(use)

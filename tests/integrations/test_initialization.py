@@ -43,10 +43,12 @@ def by_loading_nothing(config, folder):
     return load(folder)
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("pattern", "tied"), [(EVERY_TYPE, False), ("nope", True)], ids=["every type", "tied"]
+)
 @pytest.mark.parametrize("route", [by_apply, by_init_weights, by_loading_nothing])
-def test_every_route_initialises_everything(route, tied, tmp_path, nan_buffers):
-    config = make_model(EVERY_TYPE, tie_word_embeddings=tied).config
+def test_every_route_initialises_everything(route, pattern, tied, tmp_path, nan_buffers):
+    config = make_model(pattern, tie_word_embeddings=tied).config
     model = route(config, tmp_path)
     assert_freshly_initialised(model.state_dict(), config)
     assert (model.lm_head.weight is model.embed_tokens.weight) == tied

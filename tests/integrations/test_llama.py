@@ -97,6 +97,7 @@ def test_an_older_config_and_shards_load_in_any_dtype(tmp_path):
     assert {x.dtype for x in load_llama(tmp_path, dtype=torch.bfloat16).parameters()} == {torch.bfloat16}
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_real_smollm2_matches_in_float32():
     try:

@@ -121,6 +121,24 @@ def test_packed_rows_may_be_several_and_padded(family, mark, device):
     assert relative_error(model.lm_head(hidden[ids > 0]), expected) < 1e-4
 
 
+def test_the_text_of_a_model_with_images_is_kept_apart_too():
+    text, (expected, _) = alone("qwen3_5", torch.device("cpu"))
+    vision = {
+        "depth": 1,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_heads": 1,
+        "num_position_embeddings": 4,
+    }
+    config = transformers.Qwen3_5Config(text_config=text.config.to_dict(), vision_config=vision)
+    model = transformers.Qwen3_5ForConditionalGeneration(config)
+    model.model.language_model, model.lm_head = text.model, text.lm_head
+    batch = transformers.DataCollatorWithFlattening()([{"input_ids": ids} for ids in DOCUMENTS])
+    hf.speed_up()
+    for positions in (batch["position_ids"], batch["position_ids"].expand(4, 1, -1)):
+        assert relative_error(model(batch["input_ids"], position_ids=positions).logits[0], expected) < 1e-4
+
+
 def test_packing_that_cannot_be_honoured_is_refused():
     model, positions = make_peer("qwen3_5"), torch.arange(8)[None] % 4
     hf.speed_up()

@@ -11,7 +11,6 @@ import seqmix
 from seqmix import HybridConfig, HybridLM, cli
 from seqmix.models.parts import GeGLU
 from tests.integrations.support import hf, make_model, random_ids, transformers
-from tests.layers.support import every_type
 from tests.models.support import FORMAT_1
 
 pytestmark = pytest.mark.xdist_group("fla")
@@ -27,9 +26,11 @@ def assert_same_model(wrapped, plain):
     assert torch.equal(wrapped(IDS).logits, plain(IDS))
 
 
-@every_type
-def test_a_saved_model_loads_in_transformers(name, tmp_path):
-    plain = HybridLM(HybridConfig(vocab_size=11, hidden_size=16, num_heads=2, num_layers=2, layer_types=name))
+def test_a_saved_model_of_every_type_loads_in_transformers(tmp_path):
+    names = seqmix.layer_types()
+    plain = HybridLM(
+        HybridConfig(vocab_size=11, hidden_size=16, num_heads=2, num_layers=len(names), layer_types=names)
+    )
     plain.save(tmp_path)
     wrapped, report = load(tmp_path, output_loading_info=True)
     assert not any(report.values())

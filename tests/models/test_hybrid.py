@@ -9,6 +9,7 @@ import torch
 
 import seqmix
 from seqmix import HybridConfig, HybridLM
+from seqmix.models import parts
 from tests.layers.support import every_type, unusual_options
 
 
@@ -165,9 +166,10 @@ def test_packed_and_padded_documents_get_their_own_logits(name, device):
     torch.testing.assert_close(model(ids, attention_mask=ids >= 0), expected)
 
 
-def test_model_of_every_type_compiles_as_one_graph(device):
+def test_a_model_compiles_as_one_graph(device):
+    """That each type does so alone is a law of `check_layer`, so a CPU takes one, and one with a stream."""
     torch.compiler.reset()
-    names = seqmix.layer_types()
+    names = seqmix.layer_types() if device.type == "cuda" else ["nope", "tape"]
     model = HybridLM(make_config(layer_types=names, num_layers=len(names), hidden_size=128)).to(device)
     ids, bounds = torch.randint(11, (1, 20), device=device), torch.tensor([0, 7, 18], device=device)
     compiler = "inductor" if ids.is_cuda else "eager"  # on a CPU, Inductor takes minutes
@@ -189,6 +191,22 @@ def test_reset_after_meta_initialises_everything():
     model.reset_parameters()
     assert all(parameter.isfinite().all() for parameter in model.parameters())
     assert model(torch.randint(11, (1, 5))).isfinite().all()
+
+
+def test_reset_initialises_a_users_mlp_that_has_no_reset_parameters(monkeypatch, nan_buffers):
+    monkeypatch.setattr(parts, "_MLPS", dict(parts._MLPS))
+
+    @seqmix.register_mlp("shifted")
+    class Shifted(parts.SwiGLU):
+        def __init__(self, hidden_size, intermediate_size):
+            super().__init__(hidden_size, intermediate_size)
+            self.shift = torch.nn.Parameter(torch.tensor([3.0]))
+            self.register_buffer("gain", torch.tensor([7.0]), persistent=False)
+
+    with torch.device("meta"):
+        model = HybridLM(make_config(mlp="shifted"))
+    model.to_empty(device="cpu").reset_parameters()
+    assert [(block.mlp.shift.item(), block.mlp.gain.item()) for block in model.layers] == [(3, 7)] * 2
 
 
 @pytest.mark.parametrize(

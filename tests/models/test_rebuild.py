@@ -70,6 +70,7 @@ def test_compiled_parts_are_saved_under_their_plain_names(tmp_path):
     compiled = copy.deepcopy(model)
     compiled.layers[0] = torch.compile(compiled.layers[0], backend="eager")
     compiled.lm_head = torch.compile(compiled.lm_head, backend="eager")
+    compiled.norm.forward = torch.compile(compiled.norm.forward, backend="eager")
     compiled.save(tmp_path)
     assert_same_model(HybridLM.load(tmp_path), model)
 

@@ -169,7 +169,7 @@ class SeqmixForCausalLM(Backbone, PreTrainedModel, GenerationMixin):
         if isinstance(module, Block):
             for index, layer in zip(range(self.config.num_layers), self.layers, strict=False):
                 if module in layer.modules():  # the layer may be a wrapper
-                    initialization.fill_block(module, self.config._as_hybrid(), index)
+                    rebuild.start_afresh(initialization.unfilled(module), self.config._as_hybrid(), index)
         elif not initialization.reset(module, tied=self.config.tie_word_embeddings):
             super()._init_weights(module)
 
