@@ -49,7 +49,7 @@ def pytest_runtest_setup(item):
 
 
 def pytest_runtest_teardown():
-    # Parallel workers share the card, so none may sit on memory that it has finished with.
+    # Parallel workers share the GPU, so none may sit on memory that it has finished with.
     if HAS_GPU:
         torch.cuda.empty_cache()
 

@@ -3,8 +3,10 @@
 import inspect
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -162,7 +164,9 @@ def test_the_peers_layer_holds_the_same_weights(row, monkeypatch):
     torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
 
 
-def test_the_layer_command_profiles_and_reports(tmp_path, capsys):
+def test_the_layer_command_profiles_and_reports(tmp_path, capsys, monkeypatch):
+    in_this_process = nullcontext(SimpleNamespace(run=lambda job: job()))
+    monkeypatch.setattr(run, "Worker", lambda timeout: in_this_process)  # the ops' command tests the real one
     small = replace(LAYERS, rows=tuple(replace(row, heads=1, key_heads=1) for row in LAYERS.rows))
     path = tmp_path / "run.json"
     arguments = ["gdn*", "--max-tokens", "64", "--device", "cpu", "--sides", "seqmix-torch", "--profile"]
@@ -185,8 +189,9 @@ def test_a_worker_outlives_errors_crashes_and_hangs():
         with pytest.raises(JobFailed, match="exit code 3"):
             worker.run(partial(os._exit, 3))
         assert worker.run(os.getpid) != first
-    with Worker(timeout=0.1) as worker, pytest.raises(JobFailed, match="no result"):
-        worker.run(partial(time.sleep, 60))
+        worker._timeout = 0.1
+        with pytest.raises(JobFailed, match="no result"):
+            worker.run(partial(time.sleep, 60))
 
 
 def test_each_claim_goes_to_one_taker(tmp_path):

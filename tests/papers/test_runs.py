@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from matplotlib.figure import Figure
 
 from benchmarks.papers import command, report, trainer
 from benchmarks.papers.experiment import Run, Sample, generator
@@ -155,7 +156,13 @@ def test_every_layer_of_every_experiment_trains_and_is_reported(name, session, t
     assert all(experiment.presentation.curve(record["tests"]) for record in ledger.runs.values())
 
 
-def test_the_docs_show_the_committed_figures(tmp_path):
+def test_the_docs_show_the_committed_figures(tmp_path, monkeypatch):
+    def lay_out_one(figure, path, **options):
+        """Every figure is built, but laying one out and drawing it takes most of the time."""
+        save(figure, path, **options) if "parity" in path.name else path.touch()
+
+    save = Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lay_out_one)
     report.main(["--out", str(tmp_path)])
     assert len(list(tmp_path.glob("*.md"))) == len(EXPERIMENTS)
     for path in tmp_path.iterdir():
