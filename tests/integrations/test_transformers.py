@@ -11,7 +11,7 @@ import seqmix
 from seqmix import HybridConfig, HybridLM, cli
 from seqmix.models.parts import GeGLU
 from tests.integrations.support import hf, make_model, random_ids, transformers
-from tests.models.support import FORMAT_1
+from tests.models.support import FORMAT_1, FORMAT_1_TRANSFORMERS
 
 pytestmark = pytest.mark.xdist_group("fla")
 
@@ -46,10 +46,11 @@ def test_a_folder_from_seqmix_train_loads(tmp_path):
     assert_same_model(load(tmp_path / "model"), HybridLM.load(tmp_path / "model"))
 
 
-def test_format_1_loads():
-    plain = HybridLM.load(FORMAT_1)
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_1_TRANSFORMERS], ids=lambda folder: folder.name)
+def test_format_1_loads(folder):
+    plain = HybridLM.load(folder)
     ids = IDS % plain.config.vocab_size
-    assert torch.equal(load(FORMAT_1)(ids).logits, plain(ids))
+    assert torch.equal(load(folder)(ids).logits, plain(ids))
 
 
 @pytest.mark.parametrize("tied", [False, True])

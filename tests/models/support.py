@@ -8,6 +8,8 @@ from seqmix import HybridConfig, HybridLM
 
 # Written once, by the first release of the format. A change that needs it rewritten breaks users' models.
 FORMAT_1 = Path(__file__).parent / "format_1"
+# The other types, tied and in shards, as `save_pretrained` wrote them.
+FORMAT_1_TRANSFORMERS = Path(__file__).parent / "format_1_transformers"
 IDS = torch.arange(12).view(2, 6) % 11
 
 

@@ -14,7 +14,7 @@ from seqmix.layers.stream import StreamMixer
 from seqmix.models import parts
 from tests.layers.manual import manual
 from tests.layers.support import every_type, unusual_options
-from tests.models.support import FORMAT_1, IDS, assert_same_model, make_model
+from tests.models.support import FORMAT_1, FORMAT_1_TRANSFORMERS, IDS, assert_same_model, make_model
 
 
 @every_type
@@ -40,13 +40,16 @@ def test_each_tensor_keeps_its_dtype(dtype, tmp_path, device):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
-def test_format_1_still_loads_and_gives_its_logits():
-    model = HybridLM.load(FORMAT_1)
-    expected = json.loads((FORMAT_1 / "expected.json").read_text())
-    logits = model.double()(torch.tensor([expected["input_ids"]]))[0]
-    torch.testing.assert_close(
-        logits, torch.tensor(expected["logits"], dtype=torch.float64), rtol=0, atol=1e-8
-    )
+@pytest.mark.parametrize("folder", [FORMAT_1, FORMAT_1_TRANSFORMERS], ids=lambda folder: folder.name)
+def test_format_1_still_loads_and_gives_its_logits(folder, tmp_path):
+    expected = json.loads((folder / "expected.json").read_text())
+    HybridLM.load(folder).save(tmp_path)
+    for model in (HybridLM.load(folder), HybridLM.load(tmp_path)):
+        logits = model.double()(torch.tensor([expected["input_ids"]]))[0]
+        torch.testing.assert_close(
+            logits, torch.tensor(expected["logits"], dtype=torch.float64), rtol=0, atol=1e-8
+        )
+        assert model.config.extra.get("eos_token_id") == (None if folder == FORMAT_1 else 3)
 
 
 def test_config_json_spells_out_every_option(tmp_path):
