@@ -11,6 +11,8 @@ import re
 import sys
 from typing import NamedTuple
 
+import triton
+
 from tests.kernels.calls import Call, every_call
 from tests.kernels.compiler import GPUS, allocate, assemble, record
 
@@ -67,10 +69,11 @@ def _widest(launches):
 def _identity(stage, variant):
     """Triton lays a kernel out alike for all GPUs of one major version.
 
-    With no tensor cores and no pipeline, its shared memory is only scratch room, the same on every GPU.
+    The layers' kernels, and others with no product or pipeline, take the same memory on every GPU.
     """
-    is_simple = variant.options.num_stages == 1 and "PRECISION" not in variant.constants
-    family = None if stage is allocate and is_simple else variant.target.arch // 10
+    of_layers = variant.source.name.startswith(("conv_", "rms_norm_", "rope_"))
+    is_simple = of_layers or (variant.options.num_stages == 1 and "PRECISION" not in variant.constants)
+    family = None if is_simple and stage is allocate else variant.target.arch // 10
     return stage, family, variant.source.hash(), variant.config
 
 
@@ -80,6 +83,7 @@ def _run(identity):
 
 
 def main(*names):
+    triton.knobs.compilation.disable_line_info = True  # a fifth of the time of a binary
     rows = []
     for name in names:
         sweep = Sweep(*name.split("-"))

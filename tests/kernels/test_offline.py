@@ -1,6 +1,6 @@
 """Every shipped launch config compiles for each supported GPU, and fits it, with the installed Triton.
 
-One process compiles for all the selected tests, on all cores. The whole file takes about six minutes on two,
+One process compiles for all the selected tests, on all cores. The whole file takes about ten minutes on two,
 so CI shares it out among Triton's versions with ``-k``.
 """
 
