@@ -50,6 +50,7 @@ class SequenceMixer(nn.Module, ABC):
     op_name: ClassVar[str | None] = None
 
     _split: TokenSplit | None = None  # set by `seqmix.distributed.context_parallel`
+    _observers: tuple[Callable[[Tokens, BatchMetadata, Cache | None], None], ...] = ()  # `seqmix.inspection`
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -184,6 +185,8 @@ class SequenceMixer(nn.Module, ABC):
             raise ValueError("metadata stands for cu_seqlens and attention_mask, so give neither with it")
         real, packing, varlen = metadata
         tokens = [clear_padding(x, real) for x in given]
+        for observe in self._observers:
+            observe(tokens, metadata, cache)
         if self._split is not None:
             return [clear_padding(y, real) for y in self._run_split(tokens, metadata, self._split)]
 
