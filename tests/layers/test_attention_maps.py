@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import seqmix
+from benchmarks import swaps
 from seqmix.inspection import record_attention_maps
 from seqmix.layers import SoftmaxMixer
 from tests.layers.manual import manual
@@ -187,3 +188,12 @@ def test_the_plot_shows_the_weights_and_the_gates(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ModuleNotFoundError, match=r"seqmix\[plot\]"):
         seqmix.plot_attention_maps(maps)
+
+
+def test_the_manuals_script_plays_by_its_rules_and_draws(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    answers = [swaps.TOKENS[index] for index in swaps.answers(swaps.EXAMPLE) if index != swaps.UNSCORED]
+    assert "".join(answers) == "ABADBAAB"
+    swaps.main(["--steps", "1", "--games", "4", "--out", str(tmp_path / "swaps.png")])
+    assert "path: " in capsys.readouterr().out
+    assert (tmp_path / "swaps.png").read_bytes().startswith(b"\x89PNG")
