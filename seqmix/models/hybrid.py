@@ -13,6 +13,7 @@ from seqmix.layers.cache import Cache
 from seqmix.models import generation, rebuild, storage
 from seqmix.models.backbone import Backbone
 from seqmix.models.config import HybridConfig
+from seqmix.models.loss import IGNORED, token_losses
 
 
 class HybridLM(Backbone):
@@ -39,16 +40,30 @@ class HybridLM(Backbone):
         self,
         input_ids: Tensor,
         *,
+        targets: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         attention_mask: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
         """Map `input_ids` `[batch, time]` to next-token logits `[batch, time, vocab_size]`.
 
-        The keywords are those of `SequenceMixer.forward`. Padding may hold any id, and its logits are 0.
+        Given `targets` `[batch, time]`, the token that follows each input, return each one's cross-entropy
+        instead, without holding the logits of a large batch. It is 0 on padding and for a target of -100.
+
+        The other keywords are those of `SequenceMixer.forward`. Padding may hold any id, and its logits
+        are 0.
         """
+        if targets is not None:
+            self._check_layout(input_ids).check("targets", targets, "B T", (torch.int64, torch.int32))
         hidden = self.backbone(input_ids, cu_seqlens=cu_seqlens, attention_mask=attention_mask, cache=cache)
-        return self.lm_head(hidden)
+        if targets is None:
+            return self.lm_head(hidden)
+        if attention_mask is not None:
+            targets = targets.where(attention_mask.bool(), IGNORED)
+        elif cu_seqlens is not None:
+            columns = torch.arange(targets.shape[1], device=targets.device)
+            targets = targets.where(columns < cu_seqlens[-1], IGNORED)
+        return token_losses(hidden, self.lm_head, targets, self.config.vocab_size)
 
     def generate(
         self,

@@ -5,6 +5,7 @@ import torch
 
 from seqmix.layers import SequenceMixer
 from seqmix.models import HybridConfig, HybridLM
+from seqmix.models.loss import MAX_LOGITS
 from seqmix.training import loop
 
 
@@ -49,7 +50,8 @@ def check_training_fits(config: HybridConfig, device: torch.device, *, tokens: i
     check_memory(torch.device("cpu"), 4 * parameters, flags=model_flags)  # where it is built
     check_memory(device, 16 * parameters // shards, flags=model_flags)  # with gradients and AdamW's moments
     saved = loop.compute_dtype(device).itemsize * (4 * hidden + 3 * inner) * config.num_layers
-    check_memory(device, tokens * (saved + 8 * config.vocab_size), flags="--batch-size or --seq-len")
+    logits = min(tokens * config.vocab_size, MAX_LOGITS)
+    check_memory(device, tokens * saved + 4 * logits, flags="--batch-size or --seq-len")
 
 
 def describe_backends(model: HybridLM, device: torch.device, dtype: torch.dtype | None = None) -> str:

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqmix.distributed.ranks import Ranks
+from seqmix.models import param_groups
+from seqmix.models.loss import IGNORED
 from seqmix.training.corpus import Corpus
 
 DEFAULT_CHECKPOINT_EVERY = 1000
@@ -20,7 +22,6 @@ _WEIGHT_DECAY = 0.1
 _MAX_GRADIENT_NORM = 1.0
 _SECONDS_BETWEEN_READS = 1.0
 _STEPS_BETWEEN_READS = 20  # for several ranks, which must all read at the same steps
-_IGNORED = -100  # the target that cross_entropy leaves out
 
 Objective = Callable[[Tensor], Tensor]  # from windows of tokens, `[rows, seq_len + 1]`, to a loss
 
@@ -112,7 +113,7 @@ def held_out_loss(
     model.eval()
     sums = []
     for batch in _to_device(corpus.held_out, ranks.device).split(batch_size):
-        filled = F.pad(batch, (0, 0, 0, -len(batch) % ranks.data_size), value=_IGNORED)  # a row for each rank
+        filled = F.pad(batch, (0, 0, 0, -len(batch) % ranks.data_size), value=IGNORED)  # a row for each rank
         with _computing_in(dtype, ranks.device):
             sums.append(_next_token_loss(model, filled[ranks.own_rows(len(filled))], ranks, "sum"))
     mean = ranks.total(torch.stack(sums).sum()) / (len(corpus.held_out) * corpus.seq_len)
@@ -120,13 +121,7 @@ def held_out_loss(
 
 
 def make_optimizer(model: nn.Module, lr: float, fused: bool) -> torch.optim.AdamW:
-    """AdamW that decays matrices and filters, but no vector and nothing marked as exempt."""
-    decayed: list[Tensor] = []
-    exempt: list[Tensor] = []
-    for parameter in model.parameters():
-        is_exempt = parameter.ndim < 2 or getattr(parameter, "_no_weight_decay", False)
-        (exempt if is_exempt else decayed).append(parameter)
-    return adamw([{"params": decayed, "weight_decay": _WEIGHT_DECAY}, {"params": exempt}], lr, fused)
+    return adamw(param_groups(model, _WEIGHT_DECAY), lr, fused)
 
 
 def adamw(groups: list[dict[str, Any]], lr: float, fused: bool) -> torch.optim.AdamW:
@@ -148,8 +143,8 @@ def _next_token_loss(model: nn.Module, windows: Tensor, ranks: Ranks, reduction:
     """The loss over this rank's slice of the tokens."""
     ids, targets = windows[:, :-1].clamp(min=0), windows[:, 1:]
     tokens = ranks.own_tokens(ids.shape[1])
-    logits = model(ids[:, tokens])
-    return F.cross_entropy(logits.flatten(0, 1).float(), targets[:, tokens].flatten(), reduction=reduction)
+    losses = model(ids[:, tokens], targets=targets[:, tokens])
+    return losses.mean() if reduction == "mean" else losses.sum()
 
 
 def _to_device(windows: Tensor, device: torch.device) -> Tensor:

@@ -13,10 +13,10 @@ FORMAT_1_TRANSFORMERS = Path(__file__).parent / "format_1_transformers"
 IDS = torch.arange(12).view(2, 6) % 11
 
 
-def make_model(layer_types="gated_deltanet", hidden_size=16, **fields):
+def make_model(layer_types="gated_deltanet", hidden_size=16, vocab_size=11, **fields):
     return HybridLM(
         HybridConfig(
-            vocab_size=11,
+            vocab_size=vocab_size,
             hidden_size=hidden_size,
             num_heads=2,
             num_layers=2,
