@@ -1,5 +1,6 @@
 """`seqmix train`, end to end."""
 
+import contextlib
 import io
 import math
 import re
@@ -121,6 +122,36 @@ def test_mistakes_are_explained_before_training(flags, message, text, tmp_path, 
     assert main(f"train {TINY} {source} {flags}".split()) == 1
     assert re.fullmatch(f"seqmix train: error: .*{message}.*\n", capsys.readouterr().err)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("is_plain", [True, False], ids=["ascii", "terminal"])
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "seqmix: error: Expected one of {train, convert, generate, export, check}; see seqmix --help"),
+        ("trian", "seqmix: error: Unrecognized options: trian; Available subcommands: train, convert"),
+        (
+            "train --stpes 3",
+            "seqmix train: error: Unrecognized options: --stpes, 3; Perhaps you meant: --steps",
+        ),
+        ("train --steps", "seqmix train: error: Missing value for argument '--steps'"),
+        (
+            "train --backend x",
+            "seqmix train: error: invalid choice 'x' for argument '--backend'. Expected one",
+        ),
+        (
+            "generate",
+            "seqmix generate: error: Missing from seqmix generate: DIR --prompt STR; see seqmix gen",
+        ),
+    ],
+)
+def test_a_usage_error_is_one_line(line, message, is_plain, capsys, monkeypatch):
+    stdout = io.TextIOWrapper(io.BytesIO(), "ascii" if is_plain else "utf-8")
+    monkeypatch.setattr(stdout, "isatty", lambda: not is_plain)
+    monkeypatch.setenv("TERM", "xterm")
+    with contextlib.redirect_stdout(stdout), pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    assert re.fullmatch(f"{re.escape(message)}[ -~]*\n", capsys.readouterr().err)
 
 
 @pytest.mark.skipif(not Path("/proc/self").is_dir(), reason="needs a folder that not even root can write to")
