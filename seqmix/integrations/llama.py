@@ -1,6 +1,7 @@
 """Llama-family checkpoints, as a `HybridLM` of `rope` layers."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from seqmix.integrations.extras import import_transformers
+from seqmix.layers import RotaryEmbedding
 from seqmix.layers.options import positive_float
 from seqmix.models import HybridConfig, HybridLM
 from seqmix.models.limits import checked_size
@@ -24,7 +26,7 @@ _ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", _LENGTH, "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", _LENGTH, "beta_fast", "beta_slow"),
+    "yarn": ("factor", _LENGTH, "beta_fast", "beta_slow", "attention_factor", "truncate"),
 }
 
 # The only value of each option that a HybridLM reproduces.
@@ -151,13 +153,20 @@ def _rope_options(source: object, theirs: Any) -> dict[str, Any]:
     # These models' own code rotates whole heads, whatever this says.
     _check(source, "partial_rotary_factor", given.get("partial_rotary_factor") or 1, (1,))
     _check(source, "rope_interleaved", getattr(theirs, "rope_interleaved", False), (False,))
-    scaling = {"rope_type": kind} | {name: given[name] for name in _ROPE_KEYS[kind] if given.get(name)}
+    # In the file's order and with no default added: a conversion's checkpoint has a digest of this spelling.
+    read = ("rope_type", *_ROPE_KEYS[kind])
+    scaling = {
+        name: bool(value) if name == "truncate" else value
+        for name, value in given.items()
+        if name in read and (value or name == "truncate")
+    }
     base = positive_float("rope_theta", given.get("rope_theta"))
     if kind == "yarn":
         with _explained(f"cannot read the RoPE settings of {source}"):
-            scaling["attention_factor"] = ROPE_INIT_FUNCTIONS[kind](theirs)[1]
+            gain = ROPE_INIT_FUNCTIONS[kind](theirs)[1]
         scaling.setdefault("factor", theirs.max_position_embeddings / scaling[_LENGTH])
-        scaling["truncate"] = bool(given.get("truncate", True))
+        if not math.isclose(gain, RotaryEmbedding(theirs.head_dim, rope_scaling=scaling).gain):
+            scaling["attention_factor"] = gain
     return {"rope_base": base, "rope_scaling": None if kind == "default" else scaling}
 
 

@@ -7,10 +7,12 @@ import torch
 
 from seqmix import HybridLM
 from seqmix.cli import main
+from seqmix.integrations.llama import load_llama
 from seqmix.training.corpus import Corpus
 from tests.integrations.llamas import LINE, save_llama, save_tokenizer, transformers
 
 FLAGS = "--device cpu --dtype bfloat16 --seq-len 48 --batch-size 4 --match-steps 2 --distil-steps 2"
+LENGTH = "original_max_position_embeddings"
 
 
 def convert(model, text, out, flags=""):
@@ -79,6 +81,20 @@ def test_resuming_restores_the_tokenizer_and_refuses_another(folder, tmp_path, c
     tokenizer.save_pretrained(changed)
     assert convert(changed, folder / "text", tmp_path / "out", flags) == 1
     assert "trained with another tokenizer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"factor": 2, "rope_type": "linear"},
+        {"factor": 4.0, LENGTH: 64, "rope_type": "yarn"},
+        {"factor": 8.0, "high_freq_factor": 4.0, "low_freq_factor": 1.0, LENGTH: 64, "rope_type": "llama3"},
+    ],
+    ids=lambda stored: stored["rope_type"],
+)
+def test_rope_scaling_is_spelt_as_the_teachers_digest_in_a_checkpoint_of_format_1_has_it(stored, tmp_path):
+    save_llama(tmp_path, rope_parameters={"rope_theta": 1e4, **stored}, max_position_embeddings=256)
+    assert repr(load_llama(tmp_path).config.mixer_types[0]["rope_scaling"]) == repr(stored)
 
 
 def test_a_missing_or_foreign_tokenizer_is_explained(folder, tmp_path, capsys):
