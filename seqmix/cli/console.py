@@ -55,7 +55,8 @@ def print_continuation(
     sampler: generation.Sampler,
 ) -> None:
     """Print `prompt`, then each character as soon as its last token is drawn, then a line end."""
-    tokens = _tokens(model, prompt, max_new_tokens, sampler, vocabulary.end_tokens)
+    ends = [*vocabulary.end_tokens, model.config.extra.get("eos_token_id")]
+    tokens = _tokens(model, prompt, max_new_tokens, sampler, ends)
     try:
         with loop.autocast(model.lm_head.weight.device, model.lm_head.weight.dtype):
             for piece in vocabulary.decode(tokens):
@@ -69,7 +70,7 @@ def _tokens(
     prompt: list[int],
     max_new_tokens: int,
     sampler: generation.Sampler,
-    ends: Collection[int],
+    ends: Collection[object],
 ) -> Iterator[int]:
     yield from prompt
     input_ids = torch.tensor([prompt], device=model.lm_head.weight.device)

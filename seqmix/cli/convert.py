@@ -61,6 +61,7 @@ class Convert(RunFlags):
             raise ValueError("--text is required: give files or folders to train on")
         layers = None if self.layers is None else _indices(self.layers)
         flags: dict[str, Any] = vars(self) | {"text": flat(self.text), "layers": layers}
+        del flags["imports"]
         with within_memory("--batch-size or --seq-len"):
             convert(**flags, report=Console())
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from tyro.conf import Positional
 
-from seqmix.cli.flags import Folder, blaming
+from seqmix.cli.flags import Folder, Imports, blaming
 from seqmix.distributed.ranks import Ranks
 from seqmix.models import storage
 from seqmix.training.checkpoints import Checkpoint
@@ -24,6 +24,7 @@ class Export:
     """Where to save the model."""
     overwrite: bool = False
     """Replace a model that --out holds."""
+    imports: Imports = ()
 
     def run(self) -> None:
         folder, out = self.folder, self.out

@@ -3,8 +3,10 @@
 A command is a dataclass whose fields are its flags, with a `run` method. tyro parses it.
 """
 
+import importlib
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -21,7 +23,7 @@ from seqmix.training import loop
 from seqmix.training.text import DEFAULT_FIELD
 
 _T = TypeVar("_T")
-_POSITIONAL = {"folder": "DIR", "model": "MODEL"}
+_NAMES = {"folder": "DIR", "model": "MODEL", "imports": "--import"}
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,20 @@ def _name_or_path(text: str) -> str:
     return os.path.expanduser(text)
 
 
+def _import(text: str) -> str:
+    path = Path(_name_or_path(text))
+    if path.suffix != ".py":
+        sys.path.append(os.getcwd())  # as under `python -m seqmix`
+        return importlib.import_module(text).__name__
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no file {path}")
+    sys.path.insert(0, str(path.resolve().parent))
+    module = importlib.import_module(path.stem)
+    if not path.samefile(getattr(module, "__file__", None) or os.devnull):
+        raise ImportError(f"another module is called {path.stem}; rename {path}")
+    return module.__name__
+
+
 Count = Annotated[int, _parsed_by(partial(_integer, least=1), "N")]
 Whole = Annotated[int, _parsed_by(partial(_integer, least=0), "N")]
 Rate = Annotated[float, _parsed_by(_rate, "RATE")]
@@ -68,8 +84,12 @@ Number = Annotated[float, _parsed_by(float, "X")]
 AnyPath = Annotated[Path, _parsed_by(lambda text: Path(_name_or_path(text)), "PATH")]
 Folder = Annotated[Path, _parsed_by(lambda text: Path(_name_or_path(text)), "DIR")]
 ModelName = Annotated[str, _parsed_by(_name_or_path, "MODEL")]
+_Imported = Annotated[str, _parsed_by(_import, "MODULE")]
 # `--flag a b --flag c` arrives as ((a, b), (c,)).
 Repeated = Annotated[tuple[tuple[_T, ...], ...], tyro.conf.UseAppendAction]
+Imports = Annotated[
+    Repeated[_Imported], arg(name="import", help="Python files or modules that register types of your own.")
+]
 Device = Annotated[
     str | None, arg(help="cpu, cuda, cuda:1, ...", help_behavior_hint="(default: cuda if there is one)")
 ]
@@ -96,6 +116,7 @@ class RunFlags:
     """Text, JSON Lines or parquet files, or folders of them."""
     text_field: str = DEFAULT_FIELD
     """The field that holds the text in JSON and parquet records."""
+    imports: Imports = ()
     device: Device = None
     seed: Whole = 0
     """For new weights and batches."""
@@ -119,7 +140,7 @@ def parsed(command: Any) -> Any:
 
     values = {}
     for name, value in vars(command).items():
-        with blaming(_POSITIONAL.get(name) or f"--{name.replace('_', '-')}"):
+        with blaming(_NAMES.get(name) or f"--{name.replace('_', '-')}"):
             values[name] = parse(value)
     return replace(command, **values)
 
@@ -130,7 +151,7 @@ def blaming(flag: str) -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise
-    except (ValueError, OSError, ImportError) as error:
+    except (ValueError, TypeError, OSError, ImportError) as error:
         raise ValueError(f"{flag}: {error}") from error
 
 

@@ -11,6 +11,7 @@ from seqmix.cli.flags import (
     Count,
     Device,
     Folder,
+    Imports,
     Number,
     Whole,
     blaming,
@@ -41,6 +42,7 @@ class Generate:
     """Sample from the fewest tokens that hold this probability."""
     seed: Annotated[Whole | None, default("a new one each run")] = None
     """To repeat a sample."""
+    imports: Imports = ()
     device: Device = None
 
     def run(self) -> None:

@@ -14,10 +14,25 @@ import torch
 from seqmix.integrations.extras import import_transformers
 from seqmix.models import storage
 
+END_OF_DOCUMENT = b"\xff"  # in a file of text, as UTF-8 never has this byte
+
 _CONFIG = "tokenizer_config.json"
 _PIECE_BYTES = 64 * 1024
 _PIECES_AT_ONCE = 32  # the tokenizer shares them out among the cores
 _CONTEXT = 8  # tokens; some decoders drop or add a space according to what came before
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """What `Tokenizer.save` may have written there."""
+    names = (
+        "tokenizer*",
+        "*chat_template*",
+        "*_tokens*.json",
+        "generation_config.json",
+        "vocab.*",
+        "merges.txt",
+    )
+    return [path for name in names for path in folder.glob(name)] if holds_tokenizer(folder) else []
 
 
 def holds_tokenizer(folder: Path) -> bool:
@@ -25,11 +40,11 @@ def holds_tokenizer(folder: Path) -> bool:
 
 
 class Tokenizer:
-    """The tokenizer of `source`, a name on the Hub or a folder, for a model of `vocab_size` tokens."""
+    """The tokenizer of `source`, a name on the Hub or a folder. It must fit a model's `vocab_size`."""
 
     dtype = torch.int32
 
-    def __init__(self, source: str | os.PathLike[str], vocab_size: int) -> None:
+    def __init__(self, source: str | os.PathLike[str], vocab_size: int | None = None) -> None:
         transformers = import_transformers()
         # A seqmix model's config says nothing about its tokenizer, and transformers may not know its type.
         config = {"config": transformers.PreTrainedConfig()} if storage.holds_model(Path(source)) else {}
@@ -39,13 +54,14 @@ class Tokenizer:
             )
         except Exception as error:  # tokenizers raises the bare class
             raise ValueError(f"cannot load the tokenizer of {source}: {error}") from error
-        size = max(self._inner.get_vocab().values(), default=0) + 1
+        self.size: int = max(self._inner.get_vocab().values(), default=0) + 1
         if len(self._inner) <= len(self._inner.all_special_ids):
             raise ValueError(f"{source} has no tokenizer; put one there with its save_pretrained")
-        if size > vocab_size:
+        if vocab_size is not None and self.size > vocab_size:
             raise ValueError(
-                f"the tokenizer of {source} has {size:,} tokens, but the model has {vocab_size:,}"
+                f"the tokenizer of {source} has {self.size:,} tokens, but the model has {vocab_size:,}"
             )
+        self.separator: int | None = self._inner.eos_token_id
         start = self._inner.bos_token_id
         self.start_token: int | None = start if self._inner.encode("a")[:1] == [start] else None
         try:
@@ -70,8 +86,11 @@ class Tokenizer:
     def encode_file(self, text: IO[bytes], into: IO[bytes]) -> IO[bytes]:
         text.seek(0)
         while pieces := [piece for _ in range(_PIECES_AT_ONCE) if (piece := _read_piece(text))]:
-            for tokens in self._encode(pieces):
-                into.write(np.array(tokens, np.int32).tobytes())
+            split = [piece.split(END_OF_DOCUMENT) for piece in pieces]
+            encoded = iter(self._encode([part for parts in split for part in parts]))
+            for parts in split:
+                ended = [token for _ in parts for token in (*next(encoded), self.separator)]
+                into.write(np.array(ended[:-1], np.int32).tobytes())
         return into
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:

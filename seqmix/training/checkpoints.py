@@ -11,6 +11,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +26,14 @@ FORMAT_VERSION = 1
 
 FOLDER, _RECORD = "checkpoints", "run.json"
 _STAGED, _DISCARDED = ".saving", ".discarded"
-_DIGESTS = {"text": "other --text", "teacher": "another MODEL", "tokens": "another tokenizer"}
+_DIGESTS = {
+    "text": "other --text",
+    "teacher": "another MODEL",
+    "tokens": "another tokenizer",
+    "config": "another --config",
+}
+# The settings that change whenever another does.
+_FOLLOWERS = {"text": ("tokens",), "pack": ("text", "tokens")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +50,6 @@ class Checkpoint:
 
     path: Path
     step: int
-    config: HybridConfig
     stored_config: Mapping[str, Any]
     settings: Mapping[str, Any]
     results: Mapping[str, float]
@@ -72,13 +79,18 @@ class Checkpoint:
             return cls(
                 path=path,
                 step=positive_int("step", record["step"]),
-                config=HybridConfig.from_dict(dict(record["config"])),
-                stored_config=record["config"],
+                stored_config=dict(record["config"]),
                 settings=dict(record["settings"]),
                 results=dict(record.get("results", {})),
                 checksums=dict(record.get("checksums", {})),
                 replaces=record.get("replaces"),
             )
+
+    @cached_property
+    def config(self) -> HybridConfig:
+        """Read only when it is needed, as another run's may name types that are not registered."""
+        with storage.reading(self.path / _RECORD):
+            return HybridConfig.from_dict(self.stored_config)
 
     @property
     def command(self) -> str:
@@ -91,11 +103,8 @@ class Checkpoint:
     def differences(self, settings: Mapping[str, Any]) -> list[str]:
         """What the run had in place of each of `settings` that differs."""
         names = [name for name, value in settings.items() if self.settings.get(name) != value]
-        if "text" in names and "tokens" in names:
-            names.remove("tokens")  # other text has other tokens
-        return [
-            _DIGESTS.get(name) or f"--{name.replace('_', '-')} {self.settings.get(name)}" for name in names
-        ]
+        followers = {follower for name in names for follower in _FOLLOWERS.get(name, ())}
+        return [_as_flag(name, self.settings.get(name)) for name in names if name not in followers]
 
     def check_same_run(self, settings: Mapping[str, Any]) -> None:
         if changes := self.differences(settings):
@@ -171,6 +180,13 @@ def write_checkpoint(
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _as_flag(name: str, value: object) -> str:
+    flag = "--tokenizer" if name == "tokens" else f"--{name.replace('_', '-')}"
+    if value is None:
+        return f"no {flag}"
+    return _DIGESTS.get(name) or (flag if value is True else f"{flag} {value}")
 
 
 def _checksums(folder: Path, ranks: Ranks) -> dict[str, str]:

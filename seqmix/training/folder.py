@@ -15,10 +15,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from seqmix.distributed.ranks import Ranks
+from seqmix.integrations.tokenizer import Tokenizer, holds_tokenizer, tokenizer_files
 from seqmix.models import HybridConfig, HybridLM, storage
 from seqmix.training.checkpoints import FOLDER, Checkpoint, file_digest, write_checkpoint
+from seqmix.training.vocabulary import Vocabulary
 
 DEFAULT_OUT = Path("runs/model")
+METRICS = "tensorboard"
 
 _LOCK = ".lock"
 _WAY_OUT = "choose another folder, or add --overwrite to replace it"
@@ -54,6 +57,19 @@ class RunFolder:
         record |= {"replaces": self.replaces} if self.replaces and step < settings["steps"] else {}
         write_checkpoint(self.path, step, model, optimizer, record=record, ranks=self.ranks)
         self.latest = self.path / FOLDER / f"step-{step}"
+
+    def save_vocabulary(self, vocabulary: Vocabulary) -> None:
+        """Call this before the first step, so that an exported checkpoint has it too."""
+
+        def save() -> None:
+            is_there = holds_tokenizer(self.path)
+            if isinstance(vocabulary, Tokenizer) and self.replaces and not (is_there or self.start):
+                # Until the run ended, that model would be read through this tokenizer.
+                raise FileExistsError(f"{self.path} holds a model with no tokenizer; choose another folder")
+            if not (self.start and is_there):
+                vocabulary.save(self.path)
+
+        self.ranks.on_leader(save)
 
     def save_model(self, config: HybridConfig, weights: Mapping[str, Tensor]) -> None:
         """Only the leader's `weights` are read."""
@@ -177,7 +193,7 @@ def run_to_resume(settings: Mapping[str, Any]) -> Path | None:
 
 def written_in(out: Path) -> list[Path]:
     """What `seqmix train` writes into its folder."""
-    return [out / name for name in (storage.CONFIG, storage.WEIGHTS, FOLDER)]
+    return [out / name for name in (storage.CONFIG, storage.WEIGHTS, FOLDER, METRICS)] + tokenizer_files(out)
 
 
 def _model_digest(folder: Path) -> str | None:

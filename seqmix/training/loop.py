@@ -2,17 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqmix.distributed.ranks import Ranks
-from seqmix.models import param_groups
+from seqmix.models import HybridLM, param_groups
 from seqmix.models.loss import IGNORED
 from seqmix.training.corpus import Corpus
 
@@ -24,6 +25,7 @@ _SECONDS_BETWEEN_READS = 1.0
 _STEPS_BETWEEN_READS = 20  # for several ranks, which must all read at the same steps
 
 Objective = Callable[[Tensor], Tensor]  # from windows of tokens, `[rows, seq_len + 1]`, to a loss
+Recorder = Callable[[int, Mapping[str, float]], None]  # takes a step and some of its metrics
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Plan:
     """What to train. `batch_size` counts the sequences of all the ranks together.
 
     A run in stages has a plan for each, and the `earlier_steps` of those before it, whose batches it does
-    not repeat. `dtype` overrides `compute_dtype`.
+    not repeat. `dtype` overrides `compute_dtype`. Each rank takes its rows in `micro_batches` passes.
     """
 
     steps: int
@@ -42,6 +44,8 @@ class Plan:
     name: str = "training"
     earlier_steps: int = 0
     dtype: torch.dtype | None = None
+    micro_batches: int = 1
+    eval_every: int | None = None
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
@@ -68,40 +72,52 @@ def train(
     checkpoint: Callable[[int, float], None],
     progress: Callable[[float], None],
     objective: Objective | None = None,
+    record: Recorder = lambda step, metrics: None,
 ) -> float:
     """Take the steps after the first `done`, and return tokens a second.
 
-    A step's batch and rate follow from its number, so the model and the optimiser are all the state there
-    is. `checkpoint` gets the step and its loss, at each multiple of `plan.checkpoint_every` before the last.
-    `progress` gets the last loss that was read, after every step.
-    The speed leaves out the first step, which compiles kernels, unless there is no other.
+    A step's batch, rate and random numbers follow from its number, so the model and the optimiser are all
+    the state there is. `checkpoint` gets the step and its loss, at each multiple of `plan.checkpoint_every`
+    before the last. `progress` gets the last loss that was read, after every step. `record` gets each step's
+    metrics by the next checkpoint, and likewise the held-out loss at each multiple of `plan.eval_every`.
+    The speed leaves out evaluation, and the first step, which compiles kernels, unless there is no other.
     The default `objective` is the next token's loss. A group of the optimiser may have an `lr_scale`.
     """
-    rows, first = ranks.own_rows(plan.batch_size), done + 1
+    first, losses, norms = done + 1, [], []
     model.train()
     started = last_read = time.perf_counter()
     for step in range(first, plan.steps + 1):
-        windows = corpus.sample(plan.batch_size, plan.seed, plan.earlier_steps + step, rows)
-        ids = _to_device(windows, ranks.device)
-        with _computing_in(plan.dtype, ranks.device):
-            loss = objective(ids) if objective else _next_token_loss(model, ids, ranks, "mean")
-        loss.backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM)
+        losses.append(_backward(model, corpus, plan, ranks, step, objective))
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRADIENT_NORM))
         for group in optimizer.param_groups:
             group["lr"] = plan.lr * group.get("lr_scale", 1) * lr_factor(step - 1, plan.steps)
         optimizer.step()
         optimizer.zero_grad()
         # Reading the loss waits for the device, so it happens seldom, and wherever the clock needs it.
-        saves = step % plan.checkpoint_every == 0 and step < plan.steps
-        if saves or step in (first, plan.steps) or _is_time_to_read(step, last_read, ranks):
-            value = _finite(ranks.total(loss) / ranks.size, "loss", f"at step {step}")
+        saves, evaluates = (
+            every and step % every == 0 and step < plan.steps
+            for every in (plan.checkpoint_every, plan.eval_every)
+        )
+        if saves or evaluates or step in (first, plan.steps) or _is_time_to_read(step, last_read, ranks):
+            for at, (loss, norm) in enumerate(_read(losses, norms, ranks), start=step + 1 - len(losses)):
+                record(at, {"loss": loss, "grad_norm": norm, "lr": plan.lr * lr_factor(at - 1, plan.steps)})
+            losses, norms = [], []
+            _finite(loss, "loss", f"at step {step}")
+            if evaluates:
+                paused = time.perf_counter()
+                held_out = held_out_loss(
+                    model, corpus, plan.batch_size // plan.micro_batches, ranks, plan.dtype
+                )
+                record(step, {"held_out_loss": held_out})
+                model.train()
+                started += time.perf_counter() - paused
             if saves:
                 _finite(norm, "gradient", f"at step {step}")  # or this step has ruined the weights
-                checkpoint(step, value)
+                checkpoint(step, loss)
             last_read = time.perf_counter()
         if step == first and step < plan.steps:
             started = last_read
-        progress(value)
+        progress(loss)
     return max(plan.steps - first, 1) * plan.batch_size * corpus.seq_len / (last_read - started)
 
 
@@ -112,12 +128,30 @@ def held_out_loss(
     """Return the mean loss over the held-out windows, in nats a token."""
     model.eval()
     sums = []
-    for batch in _to_device(corpus.held_out, ranks.device).split(batch_size):
-        filled = F.pad(batch, (0, 0, 0, -len(batch) % ranks.data_size), value=IGNORED)  # a row for each rank
-        with _computing_in(dtype, ranks.device):
-            sums.append(_next_token_loss(model, filled[ranks.own_rows(len(filled))], ranks, "sum"))
-    mean = ranks.total(torch.stack(sums).sum()) / (len(corpus.held_out) * corpus.seq_len)
+    for batch in corpus.held_out.split(batch_size):
+        filled = F.pad(batch.long(), (0, 0, 0, -len(batch) % ranks.data_size), value=IGNORED)  # for each rank
+        # A compiled model would compile again for this mode, and for the last batch.
+        with _computing_in(dtype, ranks.device), torch.compiler.set_stance("force_eager"):
+            sums.append(_token_losses(model, corpus, filled[ranks.own_rows(len(filled))], ranks).sum())
+    mean = ranks.total(torch.stack(sums).sum()).item() / (len(corpus.held_out) * corpus.seq_len)
     return _finite(mean, "loss", "on the held-out text")
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))
+
+
+@contextmanager
+def compiled(model: HybridLM) -> Iterator[None]:
+    """Compile each block in place, so that equal blocks share a graph and the weights keep their names.
+
+    Shapes are static, or a step's graph would depend on earlier steps, and so on where the run resumed.
+    """
+    for block in model.layers:
+        block.compile(dynamic=False)
+    graphs = 16 * len(model.layers)  # All blocks count as one function, which `--pack` gives several shapes.
+    with torch._dynamo.config.patch(recompile_limit=graphs, accumulated_recompile_limit=max(graphs, 256)):
+        yield
 
 
 def make_optimizer(model: nn.Module, lr: float, fused: bool) -> torch.optim.AdamW:
@@ -139,18 +173,53 @@ def _computing_in(dtype: torch.dtype | None, device: torch.device) -> AbstractCo
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
-def _next_token_loss(model: nn.Module, windows: Tensor, ranks: Ranks, reduction: str) -> Tensor:
-    """The loss over this rank's slice of the tokens."""
-    ids, targets = windows[:, :-1].clamp(min=0), windows[:, 1:]
-    tokens = ranks.own_tokens(ids.shape[1])
-    losses = model(ids[:, tokens], targets=targets[:, tokens])
-    return losses.mean() if reduction == "mean" else losses.sum()
+def _backward(
+    model: nn.Module, corpus: Corpus, plan: Plan, ranks: Ranks, step: int, objective: Objective | None
+) -> Tensor:
+    """Add up the gradient of this rank's rows of a step, and return their loss."""
+    step, device, losses = plan.earlier_steps + step, ranks.device, []
+    parts = corpus.sample(plan.batch_size, plan.seed, step, ranks.own_rows(plan.batch_size))
+    with _seeded(device, [plan.seed, step, ranks.rank]):
+        for number, windows in enumerate(parts.chunk(plan.micro_batches), start=1):
+            # DDP averages the gradients once. FSDP2 does so in each pass, or it would hold them whole.
+            with getattr(model, "no_sync", nullcontext)() if number < plan.micro_batches else nullcontext():
+                with _computing_in(plan.dtype, device):
+                    if objective:
+                        loss = objective(_to_device(windows, device))
+                    else:
+                        loss = _token_losses(model, corpus, windows, ranks).mean()
+                (loss / plan.micro_batches).backward()
+            losses.append(loss.detach())
+    return torch.stack(losses).mean()
+
+
+@contextmanager
+def _seeded(device: torch.device, key: list[int]) -> Iterator[None]:
+    """For a type that draws random numbers, as dropout does."""
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.manual_seed(np.random.SeedSequence(key).generate_state(1).item())
+        yield
+
+
+def _token_losses(model: nn.Module, corpus: Corpus, windows: Tensor, ranks: Ranks) -> Tensor:
+    """The losses of this rank's slice of the tokens."""
+    *whole, boundaries = corpus.batch(windows.long())
+    ids, targets = (_to_device(x[:, ranks.own_tokens(x.shape[1])], ranks.device) for x in whole)
+    cu_seqlens = None if boundaries is None else _to_device(boundaries, ranks.device)
+    return model(ids.clamp(min=0), targets=targets, cu_seqlens=cu_seqlens)
+
+
+def _read(losses: list[Tensor], norms: list[Tensor], ranks: Ranks) -> Iterator[tuple[float, float]]:
+    """Some steps' mean losses and gradient norms. Under FSDP2 a norm is a DTensor."""
+    whole: Any = torch.stack(norms)
+    whole = whole.full_tensor() if hasattr(whole, "full_tensor") else whole
+    return zip((ranks.total(torch.stack(losses)) / ranks.size).tolist(), whole.tolist(), strict=True)
 
 
 def _to_device(windows: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, a copy to a GPU does not wait for the work that is queued there."""
     if device.type == "cuda":
-        return windows.pin_memory().to(device, non_blocking=True).long()
+        return windows.contiguous().pin_memory().to(device, non_blocking=True).long()
     return windows.to(device).long()
 
 
@@ -160,8 +229,7 @@ def _is_time_to_read(step: int, last_read: float, ranks: Ranks) -> bool:
     return time.perf_counter() - last_read > _SECONDS_BETWEEN_READS
 
 
-def _finite(x: Tensor, name: str, where: str) -> float:
-    value = x.item()
+def _finite(value: float, name: str, where: str) -> float:
     if not math.isfinite(value):
         raise FloatingPointError(f"the {name} is {value} {where}")
     return value

@@ -1,13 +1,18 @@
-"""The sizes of `seqmix train`, whose defaults depend on the device and on each other."""
+"""The sizes of `seqmix train`, whose defaults depend on the device and on each other, and its config file."""
 
+import json
 import math
+import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from seqmix.models.limits import LIMITS
+from seqmix.layers.options import check_option_names
+from seqmix.models import HybridConfig
+from seqmix.models.limits import LIMITS, checked_size
 
 
 @dataclass(frozen=True)
@@ -43,3 +48,18 @@ def choose_sizes(device: torch.device, pattern_length: int, flags: Mapping[str, 
     if sizes.hidden_size % sizes.num_heads:
         raise ValueError(f"--num-heads must divide --hidden-size {sizes.hidden_size}, got {sizes.num_heads}")
     return sizes
+
+
+def read_model_options(path: Path) -> dict[str, Any]:
+    """The arguments of `HybridConfig` in a TOML or JSON file, which may be a saved model's config.json."""
+    options = (tomllib if path.suffix == ".toml" else json).loads(path.read_text(encoding="utf-8-sig"))
+    if not isinstance(options, dict):
+        raise ValueError(f"{path} must hold an object, got a {type(options).__name__}")
+    names = [field.name for field in fields(HybridConfig) if field.init and field.name != "extra"]
+    if "model_type" in options:
+        saved = HybridConfig.from_dict(options)
+        return {name: value for name in names if (value := getattr(saved, name)) is not None}
+    check_option_names(str(path), options, names)
+    for name in options.keys() & vars(CPU_SIZES):
+        checked_size(name, options[name])
+    return options

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
-from seqmix.training.textfile import NotTextError, read_pieces
+from seqmix.training.textfile import NotTextError, Record, read_pieces
 
 DEFAULT_FIELD = "text"
 
@@ -55,29 +55,35 @@ def filling(scratch: IO[bytes]) -> Iterator[None]:
 
 
 def read_text(
-    paths: Sequence[Path], into: IO[bytes], text_field: str = DEFAULT_FIELD, outputs: Collection[Path] = ()
+    paths: Sequence[Path],
+    into: IO[bytes],
+    text_field: str = DEFAULT_FIELD,
+    outputs: Collection[Path] = (),
+    *,
+    end: bytes = b"",
 ) -> Text:
     """Read files and, recursively, folders. A named file must be text; in a folder, others are skipped.
 
     `outputs` are what runs write. They are passed over, or the text would change as they ran.
+    `end` is written after each document, which is a record or else a file.
     """
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist; give a text file or a folder of them")
     walk = _Walk(outputs=outputs)
     files = [file for path in paths for file in (walk.files(path) if path.is_dir() else [path])]
-    text = _join(files, set(paths), into, text_field, walk.skipped)
+    text = _join(files, set(paths), into, text_field, end, walk.skipped)
     if not text.size:
         reason = f" ({text.skipped[0]})" if text.skipped else ""
         raise ValueError(f"{', '.join(map(str, paths))} is empty: it holds no text to train on{reason}")
     return text
 
 
-def read_standard_library(into: IO[bytes]) -> Text:
+def read_standard_library(into: IO[bytes], *, end: bytes = b"") -> Text:
     """Read the sources of the running Python's standard library."""
     root = Path(sysconfig.get_path("stdlib"))
     sources = [path for path in _Walk(excluded=_NOT_STANDARD).files(root) if path.suffix == ".py"]
-    text = _join(sources, (), into, DEFAULT_FIELD, [])
+    text = _join(sources, (), into, DEFAULT_FIELD, end, [])
     if not text.size:
         raise FileNotFoundError(f"this Python has no standard-library sources in {root}; use --text")
     return replace(text, skipped=[])  # its few repeated files are nothing for the user to act on
@@ -115,7 +121,12 @@ class _Walk:
 
 
 def _join(
-    files: Iterable[Path], required: Collection[Path], into: IO[bytes], text_field: str, skipped: list[str]
+    files: Iterable[Path],
+    required: Collection[Path],
+    into: IO[bytes],
+    text_field: str,
+    end: bytes,
+    skipped: list[str],
 ) -> Text:
     first_with: dict[bytes, Path] = {}
     raw_json: list[Path] = []
@@ -123,7 +134,7 @@ def _join(
         for path in files:
             start = into.tell()
             try:
-                digest = _append(read_pieces(path, text_field, raw_json), into)
+                digest = _append(read_pieces(path, text_field, raw_json), into, end)
             except NotTextError as error:
                 if path in required:
                     raise
@@ -139,14 +150,17 @@ def _join(
     return Text(into.tell(), whole, len(first_with), skipped, raw_json)
 
 
-def _append(pieces: Iterator[bytes], into: IO[bytes]) -> bytes | None:
+def _append(pieces: Iterator[bytes], into: IO[bytes], end: bytes) -> bytes | None:
     """Write a file's text and a final line end. Return their digest, or None if the text is blank."""
     digest, is_blank, piece = hashlib.sha256(), True, b""
+
+    def write(data: bytes) -> None:
+        digest.update(data)
+        into.write(data)
+
     for piece in pieces:
-        digest.update(piece)
-        into.write(piece)
+        write(piece + end if isinstance(piece, Record) else piece)
         is_blank = is_blank and piece.isspace()
-    if not piece.endswith(b"\n"):
-        digest.update(b"\n")
-        into.write(b"\n")
+    if not isinstance(piece, Record):
+        write(end if piece.endswith(b"\n") else b"\n" + end)
     return None if is_blank else digest.digest()

@@ -22,6 +22,10 @@ class NotTextError(ValueError):
     """A file that cannot be read as text."""
 
 
+class Record(bytes):
+    """A piece that is the whole text of one record."""
+
+
 def read_pieces(path: Path, text_field: str, raw_json: list[Path]) -> Iterator[bytes]:
     """Yield the text of `path`, or the `text_field` of each of its records, and never an empty piece.
 
@@ -132,4 +136,4 @@ def _texts(records: _Records, text_field: str) -> Iterator[bytes]:
         except UnicodeEncodeError as error:
             raise ValueError(f"{place} has half of a surrogate pair, {error.object[error.start]!a}") from None
         if piece.strip():
-            yield piece if piece.endswith(b"\n") else piece + b"\n"
+            yield Record(piece if piece.endswith(b"\n") else piece + b"\n")

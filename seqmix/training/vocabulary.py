@@ -8,13 +8,16 @@ from typing import IO, Protocol
 
 import torch
 
-from seqmix.integrations.tokenizer import Tokenizer, holds_tokenizer
-from seqmix.training.corpus import VOCAB_SIZE
+from seqmix.integrations.tokenizer import END_OF_DOCUMENT, Tokenizer, holds_tokenizer
+from seqmix.training.corpus import MAX_HELD_OUT, VOCAB_SIZE, Corpus
+from seqmix.training.text import filling
 
 
 class Vocabulary(Protocol):
+    size: int
     dtype: torch.dtype  # of the tokens in a file
     start_token: int | None  # what the model expects before any text
+    separator: int | None  # what stands for `END_OF_DOCUMENT`
     end_tokens: Collection[int]
 
     def encode(self, prompt: str) -> list[int]: ...
@@ -29,10 +32,12 @@ class Vocabulary(Protocol):
 
 
 class Bytes:
-    """The vocabulary of `seqmix train`."""
+    """The vocabulary of `seqmix train` without a tokenizer."""
 
+    size = VOCAB_SIZE
     dtype = torch.uint8
     start_token: int | None = None
+    separator: int | None = END_OF_DOCUMENT[0]
     end_tokens: Collection[int] = ()
 
     def encode(self, prompt: str) -> list[int]:
@@ -47,6 +52,28 @@ class Bytes:
 
     def save(self, folder: Path) -> None:
         check_no_tokenizer(folder)
+
+
+def tokenized(
+    text: IO[bytes],
+    scratch: IO[bytes],
+    vocabulary: Vocabulary,
+    seq_len: int,
+    *,
+    max_held_out: int = MAX_HELD_OUT,
+    pack: bool = False,
+) -> Corpus:
+    """The corpus of the UTF-8 `text`. Its tokens are kept in `scratch`."""
+    with filling(scratch):
+        tokens = vocabulary.encode_file(text, scratch)
+    return Corpus(
+        tokens,
+        seq_len,
+        max_held_out=max_held_out,
+        dtype=vocabulary.dtype,
+        start_token=vocabulary.start_token,
+        separator=vocabulary.separator if pack else None,
+    )
 
 
 def check_no_tokenizer(folder: Path) -> None:

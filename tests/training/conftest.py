@@ -9,7 +9,7 @@ import seqmix.cli.train
 @pytest.fixture(autouse=True, scope="package")
 def short_sample():
     """The sample that ends a run takes longer than a tiny run does."""
-    with mock.patch.object(seqmix.cli.train, "_SAMPLE_BYTES", 1):
+    with mock.patch.object(seqmix.cli.train, "_SAMPLE_TOKENS", 1):
         yield
 
 

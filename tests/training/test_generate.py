@@ -25,7 +25,7 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     (folder / "line.txt").write_text(LINE * 200, encoding="utf-8")
     flags = "--device cpu --layers deltanet,path --num-layers 2 --hidden-size 32 --seq-len 32 --batch-size 4"
-    sample = mock.patch("seqmix.cli.train._SAMPLE_BYTES", 5 * len(LINE.encode()))
+    sample = mock.patch("seqmix.cli.train._SAMPLE_TOKENS", 5 * len(LINE.encode()))
     with sample, contextlib.redirect_stdout(io.StringIO()) as printed:
         assert train(folder / "line.txt", folder, f"{flags} --steps 50 --lr 2e-2") == 0
     return folder, printed.getvalue()

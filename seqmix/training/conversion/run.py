@@ -1,20 +1,18 @@
 """A conversion from end to end: check all that can fail, run the stages that are left, and save."""
 
 import hashlib
-import io
-import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from seqmix.distributed.ranks import Ranks, is_launched
 from seqmix.integrations.llama import load_llama
-from seqmix.integrations.tokenizer import Tokenizer, holds_tokenizer
+from seqmix.integrations.tokenizer import Tokenizer
 from seqmix.layers.options import positive_int
 from seqmix.models import HybridLM, storage
 from seqmix.training import loop
@@ -26,8 +24,8 @@ from seqmix.training.corpus import Corpus
 from seqmix.training.devices import check_memory, describe_backends, pick_device
 from seqmix.training.folder import RunFolder, claim
 from seqmix.training.report import Report
-from seqmix.training.text import DEFAULT_FIELD, filling, read_text, scratch_file
-from seqmix.training.vocabulary import Vocabulary, saved_vocabulary
+from seqmix.training.text import DEFAULT_FIELD, read_text, scratch_file
+from seqmix.training.vocabulary import Vocabulary, saved_vocabulary, tokenized
 
 _Path = str | os.PathLike[str]
 
@@ -97,17 +95,7 @@ def convert(
         source = read_text(paths, copy, text_field, [out])
         teacher, vocabulary = _load_teacher(model)
         layers = choose_layers(teacher.config, chosen.layers)
-        with filling(tokens):
-            encoded = vocabulary.encode_file(copy, tokens)
-        encoded.seek(0)
-        of_tokens = hashlib.file_digest(cast(io.BufferedIOBase, encoded), "sha256").hexdigest()
-        corpus = Corpus(
-            encoded,
-            chosen.seq_len,
-            max_held_out=chosen.held_out,
-            dtype=vocabulary.dtype,
-            start_token=vocabulary.start_token,
-        )
+        corpus = tokenized(copy, tokens, vocabulary, chosen.seq_len, max_held_out=chosen.held_out)
         # A converted layer saves at least its input, q and its output for the backward pass.
         saved = 3 * dtype.itemsize * teacher.config.hidden_size * len(layers)
         check_memory(
@@ -115,13 +103,12 @@ def convert(
         )
         student = build_student(teacher, chosen.to, layers, chosen.seed)
         backends = describe_backends(student, ranks.device, dtype)
-        stored = asdict(chosen) | {"text": source.digest, "tokens": of_tokens}
+        stored = asdict(chosen) | {"text": source.digest, "tokens": corpus.digest()}
         stored |= {"layers": ",".join(map(str, layers)), "steps": sum(plan.steps for plan in plans)}
         if folder.start:
             _check_same_run(folder.start, stored, plans, teacher, student, layers)
         stored["teacher"] = _teacher_digest(teacher, student.config.to_dict(), layers)
-        if folder.start is None or not holds_tokenizer(out):
-            vocabulary.save(out)  # now, so that an exported checkpoint has it too
+        folder.save_vocabulary(vocabulary)
 
         report.text(source, corpus, "your text")
         parameters = sum(parameter.numel() for parameter in student.parameters())
@@ -154,7 +141,7 @@ def _run_stages(
     def score(name: str, model: HybridLM, plan: loop.Plan | None = None, speed: float | None = None) -> None:
         if name not in results:
             loss = loop.held_out_loss(model, corpus, plans[0].batch_size, ranks, plans[0].dtype)
-            results[name] = math.exp(min(loss, 700))
+            results[name] = loop.perplexity(loss)
         line = f"held-out perplexity {results[name]:,.3f}"
         if name != "teacher":
             line += f", {results[name] / results['teacher']:,.3f} times the teacher's"
