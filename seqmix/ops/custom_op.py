@@ -25,7 +25,12 @@ def is_plain_call(*arguments: Any) -> bool:
         return False
     # This also holds for meta and batched tensors, and for every tensor while a dispatch mode is active.
     special = torch._C._dispatch_isTensorSubclassLike
-    return not any(special(x) for x in arguments if isinstance(x, Tensor))
+    # The memory of a lazily negated or zero tensor does not hold its values.
+    return not any(special(x) or x.is_neg() or x._is_zerotensor() for x in arguments if isinstance(x, Tensor))
+
+
+def needs_gradients(inputs: tuple[Tensor | None, ...]) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 def _has_tangent(x: Any) -> bool:
@@ -51,6 +56,7 @@ class Op(Generic[Result]):
         ]
         flat: Any = lambda *arguments: self._run(*self._grouped(arguments))  # noqa: E731
         flat.__signature__ = signature.replace(parameters=[*fields, *others])
+        self._arguments = list(flat.__signature__.parameters)
         self._registered = torch.library.custom_op(name, flat, mutates_args=())
         self._recorded: Callable[..., Result] | None = None
 
@@ -58,23 +64,23 @@ class Op(Generic[Result]):
         self._registered.register_fake(lambda *arguments: function(*self._grouped(arguments)))
 
     def register_autograd(self, backward: Callable[..., Any], *, setup_context: Callable[..., None]) -> None:
-        """``setup_context(ctx, inputs, output)`` saves tensors, and ``ctx.options`` is set for it.
+        """``setup_context(ctx, inputs, output, ...)`` saves tensors, and ``ctx.options`` is set for it.
 
         ``backward(ctx, *d_outputs)`` gives a dict of the inputs' gradients, by name.
         """
-        names, options = self._inputs._fields, self._options._fields
 
         def save(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
-            tensors, ctx.options = self._grouped(inputs)
-            setup_context(ctx, tensors, output)
+            tensors, ctx.options, *others = self._grouped(inputs)
+            setup_context(ctx, tensors, output, *others)
 
-        def differentiate(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-            return tuple(map(backward(ctx, *d_outputs).get, names + options))
+        def differentiate(ctx: Any, *d_outputs: Any) -> tuple[Tensor | None, ...]:
+            gradients = backward(ctx, *(d_outputs[0] if isinstance(d_outputs[0], list) else d_outputs))
+            return tuple(map(gradients.get, self._arguments))
 
-        def forward(ctx: Any, *arguments: Any) -> Result:
+        def forward(ctx: Any, *arguments: Any) -> Any:
             output = self._run(*self._grouped(arguments))
             save(ctx, arguments, output)
-            return output
+            return tuple(output) if isinstance(output, list) else output
 
         self._registered.register_autograd(differentiate, setup_context=save)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}

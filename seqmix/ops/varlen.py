@@ -12,6 +12,15 @@ from torch import Tensor
 
 _INT32_MAX = 2**31 - 1
 
+# In a packed row, a longer vector counts as infinite: its product with a neighbour's could overflow float32.
+MAX_PACKED_NORM = 2.0**63
+
+
+def seq_idx(length: int, cu_seqlens: Tensor) -> Tensor:
+    """Each token's document, int32 ``[length]``. Padding has the number of documents."""
+    position = torch.arange(length, dtype=cu_seqlens.dtype, device=cu_seqlens.device)
+    return torch.searchsorted(cu_seqlens[1:].contiguous(), position, right=True, out_int32=True)
+
 
 class Varlen(NamedTuple):
     """A packed row's documents, worked out once for all the layers of a model. Ops do not check it again."""
@@ -22,7 +31,7 @@ class Varlen(NamedTuple):
 
 def varlen_of(cu_seqlens: Tensor, length: int) -> Varlen:
     position = torch.arange(length, device=cu_seqlens.device)
-    return Varlen(cu_seqlens, (position - cu_seqlens[_owner(cu_seqlens, position)])[None])
+    return Varlen(cu_seqlens, (position - cu_seqlens[seq_idx(length, cu_seqlens)])[None])
 
 
 def first_visible(length: int, window: int | None, cu_seqlens: Tensor | None, device: torch.device) -> Tensor:
@@ -37,7 +46,7 @@ def first_visible(length: int, window: int | None, cu_seqlens: Tensor | None, de
         first = (position - min(window - 1, _INT32_MAX)).clamp(min=0)
     if cu_seqlens is None:
         return first
-    start = cu_seqlens[_owner(cu_seqlens, position)].to(torch.int32)
+    start = cu_seqlens[seq_idx(length, cu_seqlens)].to(torch.int32)
     return torch.where(position < cu_seqlens[-1], torch.maximum(first, start), position + 1)
 
 
@@ -71,11 +80,6 @@ def chunk_layout(length: int, cu_seqlens: Tensor, size: int) -> ChunkLayout:
     token = torch.where(token < ends[document, None], token, length)
 
     position = torch.arange(length, device=device)
-    slot = position + shift[_owner(cu_seqlens, position).clamp(max=sequences - 1)]
+    slot = position + shift[seq_idx(length, cu_seqlens).clamp(max=sequences - 1)]
     slot = torch.where(position < ends[-1], slot, chunks * size)
     return ChunkLayout(token.flatten(), slot, document, chunk == first_chunk[document], chunk_ends - 1)
-
-
-def _owner(cu_seqlens: Tensor, position: Tensor) -> Tensor:
-    """The document of each position; the number of documents for padding."""
-    return torch.searchsorted(cu_seqlens[1:].contiguous(), position.to(cu_seqlens.dtype), right=True)

@@ -10,6 +10,7 @@ from tests.ops.cases import (
     BOTH,
     DELTA,
     DEVICE,
+    HALF,
     PATH,
     REFLECTING,
     SOFTMAX,
@@ -38,6 +39,28 @@ def test_huge_gates_cost_their_neighbours_nothing(case, huge):
     inputs["g"].fill_(-0.01)
     inputs["g"][:, :8] = inputs["g"][:, 80] = huge
     case.check(inputs, **packing(case, 0, 20, 100))
+
+
+@each_case(op=SOFTMAX, bounded=BOTH)
+@pytest.mark.parametrize("gate", [-math.inf, -1e5])
+def test_a_gate_hides_a_key_however_loud(case, gate):
+    """Every later query gives key 10 a logit of 7e4. It looks back within a chunk and across one."""
+    inputs = case.inputs(100)
+    inputs["q"][:, :11, :, -1], inputs["q"][:, 11:, :, -1], inputs["k"][..., -1] = 0, 10, 0
+    inputs["k"][:, 10, :, -1] = 7e3 * case.sizes[0] ** 0.5
+    inputs["g"][:, 11] = gate
+    case.check(inputs, **packing(case, 0, 5, 100))
+
+
+@each_case(op=SOFTMAX, backend=("torch", "triton"), dtype=HALF, gated=False)
+@pytest.mark.parametrize("lag", [0, 70])
+def test_sharp_attention(case, lag):
+    """Each query puts nearly all its weight on one key, ``lag`` tokens back."""
+    inputs = case.inputs(140, "subspace" if lag else "random")
+    inputs["q"] = 2 * inputs["k"].roll(lag, 1)
+    upstream = {"out": inputs["v"].flip(1)}
+    upstream["out"][:, :lag] = 0
+    case.check(inputs, upstream=upstream)
 
 
 @each_case()
@@ -69,6 +92,16 @@ def test_directions_need_not_have_unit_length(case):
     inputs[directions(case)] *= lengths[..., None]
     inputs["beta"] /= lengths**2
     case.check(inputs)
+
+
+@each_case(op=REFLECTING, backend=("torch", "triton"), dtype=HALF)
+def test_directions_of_very_different_lengths(case):
+    inputs = case.inputs(70, "random", halve_beta=True)
+    lengths = 550.0 ** (1 - 2 * (torch.arange(70, device=DEVICE)[:, None] % 2))
+    inputs[directions(case)] *= lengths[..., None]
+    inputs["beta"] /= lengths**2
+    inputs["v"] /= 64  # So that every exact gradient fits float16.
+    case.check(inputs, "random", {"out": inputs["v"].flip(1)}, halve_beta=True)
 
 
 @each_case(op=DELTA)

@@ -6,14 +6,17 @@ import sys
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from seqmix.testing.accuracy import OPS, call, differentiate, make_inputs
 from tests.ops.cases import (
+    ATTENTION,
     BOTH,
     DELTA,
     DEVICE,
     HALF,
+    PATH,
     assert_identical,
     cases,
     each_case,
@@ -75,6 +78,38 @@ def test_inputs_are_neither_changed_nor_aliased(case, length):
     for result in case.run(inputs)[0].values():
         result.fill_(torch.nan)
     assert_identical(inputs, before)
+
+
+@pytest.mark.parametrize(
+    "case",
+    cases(bounded=BOTH) + cases(ATTENTION, "auto", HALF, gated=False) + cases(dtype=HALF, backend="triton"),
+)
+def test_results_may_be_changed_in_place(case):
+    def doubled(leaves):
+        return {name: y.mul_(2) for name, y in case.forward(leaves, **options).items()}
+
+    inputs, options = case.inputs(20), packing(case, 0, 7, 18)
+    results, upstream = differentiate(doubled, inputs)
+    expected, _ = case.run(inputs, upstream, **options)
+    case.assert_close(results, {name: 2 * x for name, x in expected.items()}, upstream)
+
+
+@each_case(backend="triton")
+def test_tensors_whose_memory_does_not_hold_their_values(case):
+    inputs = case.inputs(5)
+    negated = inputs | {"v": torch._neg_view(-inputs["v"])}
+    assert_identical(case.forward(negated), case.forward(inputs))
+    v = inputs["v"].requires_grad_()
+    case.forward(inputs)["out"].sgn().sum().backward()  # The gradient of sgn is a zero tensor with no memory.
+    assert not v.grad.any()
+
+
+@each_case(op=PATH, backend="triton")
+def test_a_program_traced_without_gradients_can_be_trained(case):
+    inputs = case.inputs(5)
+    program = make_fx(lambda tensors: case.forward(tensors))(inputs)
+    expected, upstream = case.run(inputs)
+    assert_identical(differentiate(program, inputs, upstream)[0], expected)
 
 
 @each_case()
@@ -186,10 +221,34 @@ def test_custom_ops_pass_opcheck(case):
     cu_seqlens = packing(case, 0, 7, 18).get("cu_seqlens")
     if case.op != DELTA:
         op = torch.ops.seqmix.path_attention
-        arguments = (q, k, v, inputs.get("w"), beta, g, cu_seqlens, 0.2, 9 if case.bounded else None, False)
+        arguments = (
+            q,
+            k,
+            v,
+            inputs.get("w"),
+            beta,
+            g,
+            cu_seqlens,
+            0.2,
+            9 if case.bounded else None,
+            False,
+            True,
+        )
     else:
         op = torch.ops.seqmix.delta_rule
-        arguments = (q, k, v, beta, g, inputs.get("initial_state"), cu_seqlens, 0.2, False)
+        arguments = (
+            q,
+            k,
+            v,
+            beta,
+            g,
+            inputs.get("initial_state"),
+            cu_seqlens,
+            0.2,
+            False,
+            case.bounded,
+            True,
+        )
     report = torch.library.opcheck(op, arguments)
     assert set(report.values()) == {"SUCCESS"}
 

@@ -7,15 +7,13 @@ The delta rule with keys ``w``, no values and the identity for its state does ex
 Run forwards it carries queries back to the start of the run. Run backwards it carries keys to the end.
 """
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from seqmix.ops.attn.kv_cache import Crossing
-from seqmix.ops.delta.api import delta_rule
+from seqmix.ops.delta.api import dispatch
+from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions
 
 
 def carry_back(q: Tensor, w: Tensor, beta: Tensor, scale: float, backend: str) -> Tensor:
@@ -44,32 +42,12 @@ def _reverse(x: Tensor, zeros_before: int, zeros_after: int) -> Tensor:
 
 
 def _reflect(x: Tensor, w: Tensor, beta: Tensor, scale: float, backend: str) -> tuple[Tensor, Tensor]:
-    batch, _, heads, size = w.shape
+    """Errors made here stay in the cache and add up from call to call, so no product may be in TF32."""
+    (batch, _, heads, size), dtype = w.shape, w.dtype
+    if backend != "triton" and w.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        w = w.double()
     identity = torch.eye(size, dtype=w.dtype, device=w.device).expand(batch, heads, size, size)
-    with _full_precision():
-        carried, product = delta_rule(
-            x.to(w.dtype),
-            w,
-            torch.zeros_like(w),
-            beta=beta,
-            scale=scale,
-            initial_state=identity,
-            output_final_state=True,
-            backend=backend,
-        )
-    assert product is not None
-    return carried, product
-
-
-@contextlib.contextmanager
-def _full_precision() -> Iterator[None]:
-    """Suspend tf32. Errors made here stay in the cache, and add up from one call to the next."""
-    matmul = torch.backends.cuda.matmul
-    if matmul.fp32_precision != "tf32":
-        yield
-        return
-    matmul.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = "tf32"
+    inputs = DeltaInputs(x.to(w.dtype), w, torch.zeros_like(w), beta, initial_state=identity)
+    options = DeltaOptions(scale, normalize_qk=False, output_final_state=True, allow_tf32=False)
+    carried, product = dispatch(inputs, options, backend)
+    return carried.to(dtype), product.to(dtype)

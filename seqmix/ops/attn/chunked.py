@@ -20,11 +20,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from seqmix.ops import varlen
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
-from seqmix.ops.attn.softmax import Attended, attend_to_past, average, band_bias, merge
+from seqmix.ops.attn.softmax import Attended, Visibility, attend_to_past, average, hide_keys_, merge
 from seqmix.ops.backends import no_autocast, working_dtype
 from seqmix.ops.chunks import CHUNK, NEVER, from_chunks, gate_sums, to_chunks, ut_transform
-from seqmix.ops.varlen import first_visible
+from seqmix.ops.custom_op import present
+from seqmix.ops.isolation import isolated
 
 
 class Leaves(NamedTuple):
@@ -51,6 +53,7 @@ class Span(NamedTuple):
     lse: Tensor
     query_gates: Tensor | None  # g_first + ... + g_i
     key_gates: Tensor | None  # g_{j+1} + ... + g_last
+    seq_idx: Tensor | None  # each token's document
 
     def split(self, cut: Callable[[Tensor], Sequence[Tensor]]) -> tuple["Span", "Span"]:
         """Two spans, from cutting every tensor in two."""
@@ -60,38 +63,31 @@ class Span(NamedTuple):
 
 def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
     """Exact whatever ``prune`` says."""
-    (q, k, v, w, beta, g, cu_seqlens), window = inputs, options.window
-    if cu_seqlens is None:
-        return attend_causally(inputs, options).out.to(v.dtype)
-
-    length, dtype = q.shape[1], working_dtype(q.dtype)
+    cu_seqlens, length = inputs.cu_seqlens, inputs.q.shape[1]
     # No query sees further back than the longest document. Where reading that would stall a device or break a
     # graph, the row costs as much as one document of its length.
-    if cu_seqlens.is_cpu and not torch.compiler.is_compiling():
-        window = min(window or length, max(int(cu_seqlens.diff().max()), 1))
-    position = torch.arange(length, device=q.device)[:, None]
-    first = first_visible(length, None, cu_seqlens, q.device)[:, None]
-    real = (first <= position)[..., None]
-    q, k, v = (torch.where(real, x, 0) for x in (q, k, v))
-    if w is not None and beta is not None:
-        w, beta = torch.where(real, w, 0), torch.where(real[..., 0], beta, 0)
-    # A gate that forgets everything parts each document, and each padding token, from all before it.
-    g = torch.where(
-        first < position, k.new_zeros(k.shape[:3], dtype=dtype) if g is None else g.to(dtype), NEVER
-    )
-    out = attend_causally(AttentionInputs(q, k, v, w, beta, g), options._replace(window=window)).out
-    return torch.where(real, out.to(v.dtype), 0)
+    if cu_seqlens is not None and cu_seqlens.is_cpu and not torch.compiler.is_compiling():
+        options = options._replace(window=min(options.window or length, max(int(cu_seqlens.diff().max()), 1)))
+
+    def attend(**tensors: Tensor) -> Tensor:
+        return attend_causally(inputs._replace(**tensors), options).out.to(inputs.v.dtype)
+
+    return attend() if cu_seqlens is None else isolated(attend, present(inputs), cu_seqlens)
 
 
 def attend_causally(inputs: AttentionInputs, options: AttentionOptions) -> Attended:
-    """Each row as one document. The results are ``[B, T, HQ, ...]``, in the working precision."""
-    (q, k, v, w, beta, g, _), window = inputs, options.window
+    """The results are ``[B, T, HQ, ...]``, in the working precision."""
+    (q, k, v, w, beta, g, cu_seqlens), window = inputs, options.window
     length, key_heads, dtype = q.shape[1], k.shape[2], working_dtype(q.dtype)
     if window is not None and window >= length:
         window = None
 
+    size, seq_idx = min(CHUNK, max(length, 1)), None
+    if cu_seqlens is not None:
+        seq_idx = to_chunks(varlen.seq_idx(length, cu_seqlens).view(1, -1, 1, 1), size, torch.int32)[:, None]
+
     def chunked(x: Tensor) -> Tensor:
-        return to_chunks(x, min(CHUNK, max(length, 1)), dtype).unflatten(2, (key_heads, -1))
+        return to_chunks(x, size, dtype).unflatten(2, (key_heads, -1))
 
     with no_autocast(q.device):
         gates = None if g is None else chunked(g[..., None])
@@ -100,7 +96,7 @@ def attend_causally(inputs: AttentionInputs, options: AttentionOptions) -> Atten
             leaves = Leaves(queries @ keys.mT, queries, keys, None)
         else:
             leaves = reflect_chunks(queries, keys, chunked(w), chunked(beta[..., None]))
-        chunks = chunk_spans(leaves, chunked(v), gates, window)
+        chunks = chunk_spans(leaves, chunked(v), gates, seq_idx, window)
         whole = join_all(chunks, window)
     return Attended(*(from_chunks(x.flatten(2, 3), length, dtype) for x in (whole.out, whole.lse)))
 
@@ -119,14 +115,16 @@ def reflect_chunks(q: Tensor, k: Tensor, w: Tensor, beta: Tensor) -> Leaves:
     )
 
 
-def chunk_spans(leaves: Leaves, v: Tensor, g: Tensor | None, window: int | None) -> Span:
+def chunk_spans(
+    leaves: Leaves, v: Tensor, g: Tensor | None, seq_idx: Tensor | None, window: int | None
+) -> Span:
     """Each chunk as a span. ``g`` ends in an axis of size 1."""
-    logits = leaves.logits + band_bias(leaves.logits, 0, window)
-    query_gates = key_gates = None
+    logits, query_gates, key_gates = leaves.logits, None, None
     if g is not None:
         gates, query_gates, key_gates = gate_sums(g)
         logits = logits + gates
-    return Span(leaves.queries, leaves.keys, v, leaves.product, *average(logits, v), query_gates, key_gates)
+    out, lse = average(hide_keys_(logits.clone(), Visibility(window, seq_idx, seq_idx), 0), v)
+    return Span(leaves.queries, leaves.keys, v, leaves.product, out, lse, query_gates, key_gates, seq_idx)
 
 
 def join(left: Span, right: Span, window: int | None) -> Span:
@@ -149,16 +147,20 @@ def join(left: Span, right: Span, window: int | None) -> Span:
         lse=_cat(left.lse, lse),
         query_gates=query_gates,
         key_gates=key_gates,
+        seq_idx=None if left.seq_idx is None or right.seq_idx is None else _cat(left.seq_idx, right.seq_idx),
     )
 
 
 def attend_across(left: Span, right: Span, window: int | None) -> Attended:
     """The attention of the queries of ``right`` once they have also seen the keys of ``left``."""
-    near = slice(None if window is None else -window, None)
-    key_bias = None if left.key_gates is None else left.key_gates[..., near, :]
-    out, lse = attend_to_past(
-        right.queries[..., :window, :], left.keys[..., near, :], left.values[..., near, :], key_bias, window
+    in_reach = slice(None if window is None else -window, None)
+    keys, values, key_bias, key_seq_idx = (
+        x if x is None else x[..., in_reach, :]
+        for x in (left.keys, left.values, left.key_gates, left.seq_idx)
     )
+    assert keys is not None and values is not None
+    visibility = Visibility(window, right.seq_idx, key_seq_idx)
+    out, lse = attend_to_past(right.queries[..., :window, :], keys, values, key_bias, visibility)
     out_of_reach = right.out.shape[-2] - out.shape[-2]
     if out_of_reach > 0:
         out, lse = F.pad(out, (0, 0, 0, out_of_reach)), F.pad(lse, (0, 0, 0, out_of_reach), value=NEVER)

@@ -3,6 +3,7 @@
 The launches are in kernels/passes.py, which is imported on first use, so that seqmix imports without Triton.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,65 +11,72 @@ from torch import Tensor
 
 from seqmix.ops.attn import chunked
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
-from seqmix.ops.custom_op import custom_op
+from seqmix.ops.custom_op import custom_op, needs_gradients
 
 
 def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
     if inputs.q.numel() == 0:
         return chunked.attention(inputs, options)
-    return forward(inputs, options)[0]
+    return forward(inputs, options, needs_gradients(inputs))[0]
 
 
 @custom_op("seqmix::path_attention")
-def forward(
-    inputs: AttentionInputs, options: AttentionOptions
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The output, followed by what the backward needs."""
+def forward(inputs: AttentionInputs, options: AttentionOptions, training: bool) -> list[Tensor]:
+    """The output, followed by what the backward needs. The output is not among that, so it may be changed."""
     from seqmix.ops.attn.kernels.passes import PathCall
 
-    return PathCall(inputs, options, reflects=inputs.w is not None).forward()
+    return PathCall(inputs, options, reflects=inputs.w is not None).forward(training)
 
 
 @forward.register_fake
-def _(inputs: AttentionInputs, options: AttentionOptions) -> Any:
+def _(inputs: AttentionInputs, options: AttentionOptions, training: bool) -> list[Tensor]:
     from seqmix.ops.attn.kernels.passes import new_saved
 
-    return inputs.v.new_empty(*inputs.q.shape[:3], inputs.v.shape[3]), *new_saved(inputs)
+    out = inputs.v.new_empty(*inputs.q.shape[:3], inputs.v.shape[3])
+    clean = [] if inputs.cu_seqlens is None else [x.new_empty(x.shape) for x in inputs[:3]]
+    return [out, *new_saved(inputs, training).flatten(), *clean]
 
 
 @custom_op("seqmix::path_attention_backward")
 def backward(
-    inputs: AttentionInputs, options: AttentionOptions, reflects: bool, results: list[Tensor], d_out: Tensor
+    inputs: AttentionInputs, options: AttentionOptions, reflects: bool, saved: list[Tensor], d_out: Tensor
 ) -> list[Tensor]:
     """The gradients of q, k and v, then in float32 those of any w, beta and g."""
     from seqmix.ops.attn.kernels.passes import PathCall
 
-    return PathCall(inputs, options, reflects=reflects).backward(d_out, *results)
+    return PathCall(inputs, options, reflects=reflects).backward(d_out, saved)
 
 
 @backward.register_fake
 def _(
-    inputs: AttentionInputs, options: AttentionOptions, reflects: bool, results: list[Tensor], d_out: Tensor
+    inputs: AttentionInputs, options: AttentionOptions, reflects: bool, saved: list[Tensor], d_out: Tensor
 ) -> list[Tensor]:
     k, g = inputs.k, inputs.g
     wide = ([k.shape, k.shape[:3]] if reflects else []) + ([] if g is None else [g.shape])
     return [x.new_empty(x.shape) for x in inputs[:3]] + [k.new_empty(s, dtype=torch.float32) for s in wide]
 
 
-def _save(ctx: Any, inputs: AttentionInputs, output: tuple[Tensor, ...]) -> None:
-    """``w`` and ``beta`` are saved only as the kernels rounded them."""
-    ctx.reflects = inputs.w is not None
-    ctx.save_for_backward(*inputs._replace(w=None, beta=None), *output)
-    ctx.mark_non_differentiable(*output[1:])
+def _save(ctx: Any, inputs: AttentionInputs, output: Sequence[Tensor], training: bool) -> None:
+    """``w`` and ``beta`` are saved only as the kernels rounded them, and a packed row as they cleaned it."""
+    # The lse stays in the graph, so that a second derivative meets the backward op and is refused.
+    ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
+    # A program that was traced without gradients may be trained all the same.
+    saved = list(output if training else forward(inputs, ctx.options, True))[1:]
+    if inputs.cu_seqlens is not None:
+        *saved, q, k, v = saved
+        inputs = inputs._replace(q=q, k=k, v=v)
+    ctx.reflects = inputs.w is not None
+    ctx.save_for_backward(*inputs._replace(w=None, beta=None), *saved)
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, *unused: None) -> dict[str, Tensor]:
-    saved, count = ctx.saved_tensors, len(AttentionInputs._fields)
-    inputs, results = AttentionInputs(*saved[:count]), list(saved[count:])
-    d_out = torch.zeros_like(results[0]) if d_out is None else d_out
+def _differentiate(ctx: Any, d_out: Tensor | None, *unused: Tensor | None) -> dict[str, Tensor]:
+    if d_out is None:
+        return {}
+    tensors, count = ctx.saved_tensors, len(AttentionInputs._fields)
+    inputs, saved = AttentionInputs(*tensors[:count]), list(tensors[count:])
     names = ["q", "k", "v", *["w", "beta"] * ctx.reflects, *["g"] * (inputs.g is not None)]
-    return dict(zip(names, backward(inputs, ctx.options, ctx.reflects, results, d_out), strict=True))
+    return dict(zip(names, backward(inputs, ctx.options, ctx.reflects, saved, d_out), strict=True))
 
 
 forward.register_autograd(_differentiate, setup_context=_save)

@@ -20,7 +20,14 @@ def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
     parts = [v] if v.shape[-1] == k.shape[-1] else v.chunk(2, -1)
     with no_autocast(q.device):
         outs = [sdpa(q, k, part).transpose(1, 2) for part in parts]
-    return outs[0].contiguous() if len(outs) == 1 else torch.cat(outs, -1).contiguous()
+    if len(outs) > 1:
+        return torch.cat(outs, -1).contiguous()
+    # SDPA saves its output for the backward, and the caller may change ours in place.
+    return (
+        outs[0].clone(memory_format=torch.contiguous_format)
+        if outs[0].requires_grad
+        else outs[0].contiguous()
+    )
 
 
 def applies(inputs: AttentionInputs, options: AttentionOptions) -> bool:

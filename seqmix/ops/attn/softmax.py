@@ -21,6 +21,14 @@ class Attended(NamedTuple):
     lse: Tensor  # [..., queries, 1]; NEVER or less for a query that saw no key
 
 
+class Visibility(NamedTuple):
+    """What hides keys from queries, besides lying in the future."""
+
+    window: int | None
+    query_seq_idx: Tensor | None  # [..., queries, 1] each one's document
+    key_seq_idx: Tensor | None
+
+
 def average(logits: Tensor, values: Tensor) -> Attended:
     """Weigh ``values`` by the softmax of ``logits [..., queries, keys]``, which are overwritten."""
     row_max = logits.detach().amax(-1, keepdim=True)
@@ -34,33 +42,40 @@ def merge(a: Attended, b: Attended) -> Attended:
     return Attended(torch.lerp(a.out, b.out, torch.sigmoid(b.lse - a.lse)), torch.logaddexp(a.lse, b.lse))
 
 
-def band_bias(logits: Tensor, offset: int, window: int | None) -> Tensor:
-    """0 where a query sees a key and NEVER elsewhere. The first query is ``offset`` after the first key."""
-    never = logits.new_full(logits.shape[-2:], NEVER)
-    future = never.triu(offset + 1)
-    return future if window is None else future + never.tril(offset - window)
+def hide_keys_(logits: Tensor, visibility: Visibility, offset: int) -> Tensor:
+    """Give NEVER to the keys that a query must not see. The first query is ``offset`` after the first key."""
+    (window, query_seq_idx, key_seq_idx), (queries, keys) = visibility, logits.shape[-2:]
+    if offset >= keys and window is None and query_seq_idx is None:
+        return logits
+    every = torch.ones(queries, keys, dtype=torch.bool, device=logits.device)
+    hidden = every.triu(offset + 1)
+    if window is not None:
+        hidden = hidden | every.tril(offset - window)
+    if query_seq_idx is not None and key_seq_idx is not None:
+        hidden = hidden | (query_seq_idx[..., :queries, :] != key_seq_idx.mT)
+    return logits.masked_fill_(hidden, NEVER)
 
 
 def attend_to_past(
-    queries: Tensor, keys: Tensor, values: Tensor, key_bias: Tensor | None, window: int | None
+    queries: Tensor, keys: Tensor, values: Tensor, key_bias: Tensor | None, visibility: Visibility
 ) -> Attended:
     """Attention of scaled queries to the keys that come just before them, in memory linear in both.
 
     ``key_bias``, ``[..., keys, 1]``, is added to every query's logits. Leading axes broadcast to those of
     ``queries``.
     """
-    return Attended(*_TiledAttention.apply(queries, keys, values, key_bias, window))
+    return Attended(*_TiledAttention.apply(queries, keys, values, key_bias, *visibility))
 
 
 def _tile_logits(
-    queries: Tensor, keys: Tensor, key_bias: Tensor | None, window: int | None, start: int
+    queries: Tensor, keys: Tensor, key_bias: Tensor | None, visibility: Visibility, start: int
 ) -> Tensor:
     logits = queries[..., start : start + _TILE, :] @ keys.mT
     if key_bias is not None:
         logits += key_bias.mT
-    if window is not None:
-        logits += band_bias(logits, keys.shape[-2] + start, window)
-    return logits
+    if visibility.query_seq_idx is not None:
+        visibility = visibility._replace(query_seq_idx=visibility.query_seq_idx[..., start:, :])
+    return hide_keys_(logits, visibility, keys.shape[-2] + start)
 
 
 class _TiledAttention(torch.autograd.Function):
@@ -68,31 +83,40 @@ class _TiledAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, key_bias: Tensor | None, window: int | None
+        ctx: Any,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        key_bias: Tensor | None,
+        window: int | None,
+        query_seq_idx: Tensor | None,
+        key_seq_idx: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
+        visibility = Visibility(window, query_seq_idx, key_seq_idx)
         out = queries.new_empty(*queries.shape[:-1], values.shape[-1])
         lse = queries.new_empty(*queries.shape[:-1], 1)
         for start in range(0, queries.shape[-2], _TILE):
             rows = (..., slice(start, start + _TILE), slice(None))
-            out[rows], lse[rows] = average(_tile_logits(queries, keys, key_bias, window, start), values)
-        ctx.save_for_backward(queries, keys, values, key_bias, out, lse)
+            out[rows], lse[rows] = average(_tile_logits(queries, keys, key_bias, visibility, start), values)
+        ctx.save_for_backward(queries, keys, values, key_bias, out, lse, query_seq_idx, key_seq_idx)
         ctx.window = window
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None]:
-        queries, keys, values, key_bias, out, lse = ctx.saved_tensors
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, key_bias, out, lse, *seq_idx = ctx.saved_tensors
+        visibility = Visibility(ctx.window, *seq_idx)
         dqueries, dkeys, dvalues = torch.empty_like(queries), torch.zeros_like(keys), torch.zeros_like(values)
         dbias = None if key_bias is None else torch.zeros_like(key_bias)
         shift = dlse - (dout * out).sum(-1, keepdim=True)
         with no_autocast(queries.device):
             for start in range(0, queries.shape[-2], _TILE):
                 rows = (..., slice(start, start + _TILE), slice(None))
-                weights = exp_(_tile_logits(queries, keys, key_bias, ctx.window, start).sub_(lse[rows]))
+                weights = exp_(_tile_logits(queries, keys, key_bias, visibility, start).sub_(lse[rows]))
                 dlogits = (dout[rows] @ values.mT).add_(shift[rows]).mul_(weights)
                 dqueries[rows] = dlogits @ keys
                 dkeys += (dlogits.mT @ queries[rows]).sum_to_size(keys.shape)
                 dvalues += (weights.mT @ dout[rows]).sum_to_size(values.shape)
                 if dbias is not None:
                     dbias += dlogits.sum(-2, keepdim=True).mT.sum_to_size(dbias.shape)
-        return dqueries, dkeys, dvalues, dbias, None
+        return dqueries, dkeys, dvalues, dbias, None, None, None

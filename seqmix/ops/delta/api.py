@@ -6,7 +6,7 @@ S_t = exp(g_t) (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t',    o_t = scale *
 from torch import Tensor
 
 from seqmix.ops.backends import resolve_backend_for
-from seqmix.ops.checks import Shapes, check_flag
+from seqmix.ops.checks import Shapes
 from seqmix.ops.delta import chunked, op, reference
 from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions, checked
 from seqmix.ops.varlen import Varlen
@@ -60,13 +60,18 @@ def delta_rule(
         The output, ``[B, T, HV, V]`` in the dtype of ``v``, and the final state, which is None unless
         ``output_final_state`` is set.
     """
-    inputs = DeltaInputs(q, k, v, beta, g, initial_state)
-    inputs, options = checked(Shapes(), inputs, scale=scale, normalize_qk=normalize_qk, cu_seqlens=cu_seqlens)
-    check_flag("output_final_state", output_final_state)
+    inputs, options = checked(
+        Shapes(),
+        DeltaInputs(q, k, v, beta, g, initial_state),
+        scale=scale,
+        normalize_qk=normalize_qk,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+    )
     out, state = dispatch(inputs, options, backend)
     return out, state if output_final_state else None
 
 
 def dispatch(inputs: DeltaInputs, options: DeltaOptions, backend: str) -> tuple[Tensor, Tensor]:
-    """The output and the final state, from checked arguments."""
+    """The output and the final state, from checked arguments. A state not asked for may be empty."""
     return _BACKENDS[resolve_backend_for(backend, "delta_rule", inputs.k, inputs.v)](inputs, options)

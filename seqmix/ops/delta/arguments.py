@@ -22,6 +22,8 @@ class DeltaInputs(NamedTuple):
 class DeltaOptions(NamedTuple):
     scale: float
     normalize_qk: bool
+    output_final_state: bool
+    allow_tf32: bool = True  # whether float32 kernels follow torch's matmul precision
 
 
 def sequence_count(inputs: DeltaInputs) -> int:
@@ -35,6 +37,7 @@ def checked(
     *,
     scale: float | None = None,
     normalize_qk: bool = False,
+    output_final_state: bool = False,
     cu_seqlens: Tensor | Varlen | None = None,
 ) -> tuple[DeltaInputs, DeltaOptions]:
     """Check a call, and fill in the defaults."""
@@ -48,7 +51,8 @@ def checked(
     checks.check_qkv(q, k, v)
     checks.check_grouping("v", shapes["HV"], shapes["H"])
     checks.check_flag("normalize_qk", normalize_qk)
-    options = DeltaOptions(checks.checked_scale(scale, shapes["K"]), normalize_qk)
+    checks.check_flag("output_final_state", output_final_state)
+    options = DeltaOptions(checks.checked_scale(scale, shapes["K"]), normalize_qk, output_final_state)
     inputs = inputs._replace(cu_seqlens=checks.checked_boundaries(cu_seqlens, shapes))
     if inputs.initial_state is not None:
         shapes["sequences"] = sequence_count(inputs)

@@ -14,12 +14,16 @@ from torch import Tensor
 
 from seqmix.ops.backends import no_autocast, working_dtype
 from seqmix.ops.chunks import CHUNK, exp_, from_chunks, gate_sums, to_chunks, ut_transform
+from seqmix.ops.custom_op import present
 from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions, sequence_count
-from seqmix.ops.varlen import ChunkLayout, chunk_layout
+from seqmix.ops.isolation import isolated
+from seqmix.ops.varlen import ChunkLayout, chunk_layout, first_visible
 
 
 def delta_rule(inputs: DeltaInputs, options: DeltaOptions) -> tuple[Tensor, Tensor]:
     """The output and the final states."""
+    if inputs.cu_seqlens is not None and inputs.initial_state is None and not options.output_final_state:
+        return _as_one_sequence(inputs, options, inputs.cu_seqlens), inputs.v.new_empty(0)
     q, k, v, beta, g, initial_state, cu_seqlens = inputs
     _, length, heads, value_size = v.shape
     dtype, groups = working_dtype(v.dtype), heads // k.shape[2]
@@ -45,6 +49,20 @@ def delta_rule(inputs: DeltaInputs, options: DeltaOptions) -> tuple[Tensor, Tens
     if layout is None:
         return from_chunks(out, length, v.dtype), state
     return _take(from_chunks(out, layout.token.shape[0], v.dtype), layout.slot), state
+
+
+def _as_one_sequence(inputs: DeltaInputs, options: DeltaOptions, cu_seqlens: Tensor) -> Tensor:
+    """Clear the state with a gate at each document's start, so that short documents need no state each."""
+    length, device = inputs.q.shape[1], inputs.q.device
+    continues = (first_visible(length, None, cu_seqlens, device) < torch.arange(length, device=device))[
+        :, None
+    ]
+
+    def run(g: Tensor | None = None, **tensors: Tensor) -> Tensor:
+        gate = torch.where(continues, torch.zeros_like(inputs.beta) if g is None else g, -torch.inf)
+        return delta_rule(DeltaInputs(**tensors, g=gate), options)[0]
+
+    return isolated(run, present(inputs), cu_seqlens)
 
 
 def _scan(

@@ -34,7 +34,8 @@ def _(inputs: DeltaInputs, options: DeltaOptions) -> Any:
     from seqmix.ops.delta.kernels.passes import new_saved
 
     k, v = inputs.k, inputs.v
-    state = v.new_empty(sequence_count(inputs), v.shape[2], k.shape[3], v.shape[3], dtype=torch.float32)
+    shape = sequence_count(inputs), v.shape[2], k.shape[3], v.shape[3]
+    state = v.new_empty(shape if options.output_final_state else (0,), dtype=torch.float32)
     return v.new_empty(v.shape), state, *new_saved(k, v, inputs.cu_seqlens)
 
 
@@ -64,6 +65,7 @@ def _differentiate(
     saved, count = ctx.saved_tensors, len(DeltaInputs._fields)
     inputs = DeltaInputs(*saved[:count])
     d_out = torch.zeros_like(inputs.v) if d_out is None else d_out
+    d_final = d_final if ctx.options.output_final_state else None
     gradients = backward(inputs, ctx.options, list(saved[count:]), d_out, d_final)
     return dict(zip(present(inputs), gradients, strict=True))
 

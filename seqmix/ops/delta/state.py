@@ -62,6 +62,7 @@ def _continue(
 ) -> Tensor:
     (length, committed), (new_length, new_committed) = (seqlens.unbind(1) for seqlens in decode.seqlens)
     most = decode.most(length - committed, decode.max_rollback)
+    options = options._replace(output_final_state=True)
     new = {name: x for name in ("k", "v", "beta", "g") if (x := getattr(inputs, name)) is not None}
     recent = {name: rings.rejoin(getattr(cache, name), x, committed, length, most) for name, x in new.items()}
     queries = rings.take(inputs.q, committed - length, most + decode.tokens) if most else inputs.q

@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from seqmix.ops.kernels.configs import LaunchConfig
 
 # Triton would compile afresh whenever one of these became 1 or a multiple of 16.
-_SIZES = ("length", "padded", "heads", "level", "levels", "count", "sequences", "parts", "shared")
+_SIZES = ("length", "padded", "heads", "level", "levels", "count", "sequences", "parts", "shared", "training")
 
 # ``launch`` calls the binder and the launcher of these versions directly. Neither is public.
 _KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
@@ -100,8 +100,8 @@ def pad_aligned(x: Tensor, *sizes: int) -> Tensor:
     return x.clone() if x.data_ptr() % 16 else x
 
 
-def trim(x: Tensor, like: Tensor) -> Tensor:
-    """Undo ``pad_aligned``: the contiguous corner of ``x`` that has the shape and dtype of ``like``."""
-    if x.shape == like.shape:
-        return x.to(like.dtype)
-    return like.new_empty(like.shape).copy_(x[tuple(slice(size) for size in like.shape)])
+def trim(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Undo ``pad_aligned``: the corner of ``x`` that has this shape, contiguous and never a view."""
+    if x.shape == shape:
+        return x
+    return x.new_empty(shape).copy_(x[tuple(slice(size) for size in shape)])

@@ -169,7 +169,8 @@ def product(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
     """``total + a b`` in the format of ``b``, for an ``a`` of any size. ``total`` may be None."""
     if b.dtype == tl.float16:
         a = a.to(tl.float32)
-        size, shrink = power_of_two(tl.max(tl.abs(a), 1))
+        # Each row is taken to the top of float16's range, which leaves the most room for its small entries.
+        size, shrink = power_of_two(tl.max(tl.abs(a), 1) * 2.0**-14)
         result = tl.dot(downcast(a * shrink[:, None], tl.float16), b) * size[:, None]
         if total is not None:
             result += total

@@ -10,7 +10,16 @@ PaTH and the delta rule both use it as ``Z = X R``. With ``F = X' dZ`` the gradi
 import triton
 import triton.language as tl
 
-from seqmix.ops.kernels.tiles import Tile, downcast, identity, strict_lower
+from seqmix.ops.kernels.tiles import Tile, downcast, identity, power_of_two, strict_lower
+
+
+@triton.jit
+def direction_size(square: Tile, beta: Tile) -> tl.tuple:
+    """The power of two that ``w`` is divided by so that ``N`` and ``X`` fit float16, and its reciprocal.
+
+    It is 1 at unit length. A short ``w`` is lengthened only as far as a large ``beta`` allows.
+    """
+    return power_of_two(tl.sqrt(2 * tl.maximum(square, 1 / tl.maximum(beta, 1.0))))
 
 
 @triton.jit

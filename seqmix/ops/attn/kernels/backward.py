@@ -8,6 +8,7 @@ Queries and keys have a kernel each, so that no sum needs an atomic and results 
 
 from typing import NamedTuple
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     Pointer,
     Scalar,
+    Tile,
     TmaDescriptor,
     block,
     cells,
@@ -39,11 +41,25 @@ class RowStats(NamedTuple):
     d_gates: Tensor | None  # [B * HQ, levels + 1, padded] zeroed, and filled for gate_gradient
 
 
+@triton.jit
+def _factor_and_boost(norms: Pointer, scale: Scalar) -> tl.tuple:
+    return scaling.by_row(scaling.logit_factor(norms, scale)), scaling.by_row(scaling.gradient_boost(norms))
+
+
+@triton.jit
+def _weigh(p: Tile, x: Tile, ACROSS_DOCUMENTS: tl.constexpr) -> Tile:
+    """``p x``. Where ``x`` pairs two documents, its weight is 0 and it may have overflowed."""
+    if ACROSS_DOCUMENTS:
+        x = tl.where(p == 0, 0.0, x)
+    return p * x
+
+
 @kernel
 def path_bwd_dq(
     tree: tl.tuple,
     diagonal: tl.tuple,
     terms: tl.tuple,
+    scales: tl.tuple,
     stats: tl.tuple,
     k_desc: TmaDescriptor,
     v_desc: TmaDescriptor,
@@ -72,18 +88,18 @@ def path_bwd_dq(
     do = load_rows(d_out, row, heads * group, token < length, V)
     own_values = load_rows(v, token_row(key_head, chunk * CHUNK, length, heads), heads, token < length, V)
     own_weights = tl.load(block(diagonal.weights, head * chunks + chunk, CHUNK, CHUNK))
-    factor = scaling.logit_factor(terms.max_norm, key_head, scale)
-    boost = scaling.gradient_boost(terms.max_norm, key_head)
+    norms = scaling.norms_of(scales, key_head, token, heads)
+    factor, boost = _factor_and_boost(norms, scale)
     first, seen_from, open_from = visible_keys(terms.first_key, head, chunk, padded, CHUNK)
     lse_i = tl.load(stats.lse + head * padded + token)
-    delta_i = tl.load(stats.delta + head * padded + token) * boost
+    delta_i = tl.load(stats.delta + head * padded + token)[:, None] * boost
     share = tl.exp2(tl.load(diagonal.row_max + head * padded + token) - lse_i)
     # At 128 channels, two programs fit a multiprocessor only if their own tiles stay out of shared memory.
     if K + V > 128:
         do = in_registers(do)
 
-    d_own = tl.dot(do, tl.trans(own_values), None, PRECISION) * boost - delta_i[:, None]
-    d_own *= share[:, None] * own_weights
+    d_own = tl.dot(do, tl.trans(own_values), None, PRECISION) * boost - delta_i
+    d_own = _weigh(share[:, None] * own_weights, d_own, scales.seq_idx is not None)
     tl.store(block(d_diagonal, head * chunks + chunk, CHUNK, CHUNK), d_own)
     if stats.d_gates is not None:
         straddling = strict_lower(d_own)
@@ -123,7 +139,9 @@ def path_bwd_dq(
                             logits += gate_desc.load([gate_row, other * CHUNK])
                         if masked:
                             logits = hide_keys(logits, first, other)
-                        ds = tl.exp2(logits) * (dp * boost - delta_i[:, None])
+                        ds = _weigh(
+                            tl.exp2(logits), dp * boost - delta_i, masked and scales.seq_idx is not None
+                        )
                         if stats.d_gates is not None:
                             d_gates += tl.sum(ds, 1)
                         dq = tl.dot(ds.to(keys.dtype), keys, dq, PRECISION)
@@ -133,7 +151,8 @@ def path_bwd_dq(
     if tree.products is None:
         tl.store(block(d_queries, head * chunks + chunk, CHUNK, K), dq)
     if stats.d_gates is not None:
-        tl.store(stats.d_gates + (head * (levels + 1) + levels) * padded + token, d_gates / boost)
+        d_gates = scaling.unless_invalid(norms, d_gates / scaling.gradient_boost(norms))
+        tl.store(stats.d_gates + (head * (levels + 1) + levels) * padded + token, d_gates)
 
 
 @kernel
@@ -141,6 +160,7 @@ def path_bwd_dkv(
     tree: tl.tuple,
     diagonal: tl.tuple,
     terms: tl.tuple,
+    scales: tl.tuple,
     stats: tl.tuple,
     q_desc: TmaDescriptor,
     do_desc: TmaDescriptor,
@@ -172,8 +192,8 @@ def path_bwd_dkv(
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     row = token_row(head, chunk * CHUNK, length, heads)
     values = load_rows(v, row, heads, token < length, V)
-    factor = scaling.logit_factor(terms.max_norm, head, scale)
-    boost = scaling.gradient_boost(terms.max_norm, head)
+    norms = scaling.norms_of(scales, head, token, heads)
+    factor, boost = _factor_and_boost(norms, scale)
 
     d_values = tl.zeros([CHUNK, V], tl.float32)
     seen_until = chunks if terms.first_key is None else 0
@@ -236,17 +256,19 @@ def path_bwd_dkv(
                             d_values = tl.dot(p.to(do.dtype), do, d_values, PRECISION)
                             dp = tl.dot(values, tl.trans(do), None, PRECISION)
                             delta_i = delta_desc.load([query_head.to(tl.int32), other * CHUNK])
-                            ds = p * (dp * boost - delta_i * boost)
+                            ds = _weigh(
+                                p, dp * boost - delta_i * boost, masked and scales.seq_idx is not None
+                            )
                             if stats.d_gates is not None:
                                 d_gates -= tl.sum(ds, 1)
                             dk = tl.dot(ds.to(queries.dtype), queries, dk, PRECISION)
                     if stats.d_gates is not None:
                         tl.store(
                             stats.d_gates + (query_head * (levels + 1) + level) * padded + token,
-                            d_gates / boost,
+                            d_gates / scaling.gradient_boost(norms),
                         )
             if tree.products is not None and (midpoint < seen_until or midpoint == chunk + 1):
                 tl.store(cells(d_keys + key_row * K, K, CHUNK, K), dk)
     if tree.products is None:
         tl.store(block(d_keys, head * chunks + chunk, CHUNK, K), dk)
-    store_rows(dv, row, heads, token < length, V, d_values)
+    store_rows(dv, row, heads, token < length, V, scaling.unless_invalid(scaling.by_row(norms), d_values))

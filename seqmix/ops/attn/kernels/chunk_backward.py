@@ -55,7 +55,6 @@ def _prefetch_gradients(
     chunks = padded // CHUNK
     row, needed = leaf_row(head, chunk, padded, levels, KEYS, CHUNK)
     prefetch_rows(d_tree.keys, row, 1, needed, K)
-    prefetch_block(d_tree.products, head * chunks + chunk, K, K)
     for member in range(group):
         row, needed = leaf_row(head * group + member, chunk, padded, levels, QUERIES, CHUNK)
         prefetch_rows(d_tree.queries, row, 1, needed, K)
@@ -74,6 +73,7 @@ def _load_dp(d_tree: tl.tuple, d_products: TmaDescriptor, index: Scalar, K: tl.c
 def path_bwd_chunk(
     inputs: tl.tuple,
     reflections: tl.tuple,
+    scales: tl.tuple,
     d_tree: tl.tuple,
     d_diagonal: Pointer,
     q: TmaDescriptor,
@@ -88,6 +88,7 @@ def path_bwd_chunk(
     dk: TmaDescriptor,
     dw: TmaDescriptor,
     dbeta: Pointer,
+    count: Scalar,
     scale: Scalar,
     length: Scalar,
     padded: Scalar,
@@ -98,7 +99,7 @@ def path_bwd_chunk(
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """One chunk of one key head. The descriptors describe the tensors that come before them.
+    """One chunk of one key head. The descriptors describe the tensors before them; a head has ``count`` dP.
 
     Registers are what it runs short of. So tiles come by descriptor, which takes none for addresses, each is
     loaded again where it is next needed, and the group is passed over three times.
@@ -111,57 +112,59 @@ def path_bwd_chunk(
     row, live = token_row(head.to(tl.int64), start, length, heads), start + tl.arange(0, CHUNK) < length
     prefetch_chunk(inputs, reflections, wide_index, row, live, heads, group, K)
     _prefetch_gradients(d_tree, d_diagonal, head.to(tl.int64), chunk, padded, levels, group, K, CHUNK)
+    dp_index = head * count + chunk
+    prefetch_block(d_tree.products, dp_index.to(tl.int64), K, K)
     inside = to_ragged_indices(head // heads * length, length, start)
-    real = inside if inputs.stop is None else to_ragged_indices(0, tl.load(inputs.stop), start)
     key_row = leaf_place(head, chunk, padded, levels, KEYS, CHUNK)
-    query_scale, key_scale = scaling.tree_scales(inputs.max_norm, head, scale)
-    restore = scaling.gradient_unit(inputs.max_norm, head, scale)
+    norms = scaling.norms_of(scales, head, start + tl.arange(0, CHUNK), heads)
+    query_scale, key_scale = scaling.tree_scales(norms, scale)
+    restore = -scaling.gradient_unit(norms, scale)
     beta = tl.load(reflections.beta + wide_index * CHUNK + tl.arange(0, CHUNK))
 
     # F_U, F_C, dA, dB, dW and dbeta are held negated.
     w, inverse = w_desc.load([index * CHUNK, 0]), inverses.load([index * CHUNK, 0])
-    keys = scaled(load_tokens(k, real, column), key_scale, BOUNDED)
+    keys = scaled(load_tokens(k, inside, column), key_scale, BOUNDED)
     b = downcast(strict_lower(tl.dot(w, tl.trans(keys), None, PRECISION)), BOUNDED)
     solved_w = downcast(tl.dot(tl.trans(inverse), w, None, PRECISION), DTYPE)
     f_c = tl.dot(solved_w, tl.trans(d_keys.load([key_row, 0])), None, PRECISION)
-    f_u = tl.dot(solved_w, tl.trans(_load_dp(d_tree, d_products, index, K)), None, PRECISION)
+    f_u = tl.dot(solved_w, tl.trans(_load_dp(d_tree, d_products, dp_index, K)), None, PRECISION)
     for member in range(group):
         query_head = head * group + member
-        queries = scaled(load_tokens(q, real, column * group + member * K), query_scale, BOUNDED)
+        queries = scaled(load_tokens(q, inside, column * group + member * K), query_scale, BOUNDED)
         a = downcast(lower(tl.dot(queries, tl.trans(w), None, PRECISION)), BOUNDED)
         solved_a = downcast(tl.dot(tl.trans(inverse), tl.trans(a), None, PRECISION), DTYPE)
         d_carried = d_queries.load([leaf_place(query_head, chunk, padded, levels, QUERIES, CHUNK), 0])
         f_u = tl.dot(solved_a, d_carried, f_u, PRECISION)
         f_c = tl.dot(solved_a, ds_desc.load([query_head * padded + start, 0]), f_c, PRECISION)
     d_beta = tl.sum(f_c * b, 1)
-    d_b = downcast(strict_lower((beta * key_scale)[:, None] * f_c), DTYPE)
+    d_b = downcast(strict_lower(beta[:, None] * key_scale * f_c), DTYPE)
     f_u, f_c = downcast(f_u, DTYPE), downcast(f_c, DTYPE)
 
     t = downcast(tl.load(block(reflections.inverses, wide_index, CHUNK, CHUNK)) * beta[None, :], BOUNDED)
     wide_w = scaled(tl.load(block(reflections.w, wide_index, CHUNK, K)), 1.0, DTYPE)
-    w_scale = tl.load(reflections.scales + wide_index * CHUNK + tl.arange(0, CHUNK))
+    w_scale = tl.load(reflections.shrink + wide_index * CHUNK + tl.arange(0, CHUNK))
     c = downcast(tl.dot(t, b, None, PRECISION), DTYPE)
     u = downcast(tl.dot(t, w, None, PRECISION), DTYPE)
     d_beta += diagonal(tl.dot(f_u, tl.trans(wide_w), None, PRECISION))
     pairs = tl.dot(f_u, tl.trans(u), tl.dot(f_c, tl.trans(c), None, PRECISION), PRECISION)
     d_gram, through_ut = ut_transform_bwd(pairs, tl.dot(w, tl.trans(w), None, PRECISION), beta, DTYPE)
     d_beta += tl.sum(through_ut, 1)
-    store_scalars(dbeta, row, heads, live, d_beta * (-restore / (w_scale * w_scale)))
+    store_scalars(dbeta, row, heads, live, d_beta * (restore / (w_scale * w_scale)))
 
     # From here Q and K are used as given, and their scales go into dA and dB.
-    d_w = tl.dot(u, _load_dp(d_tree, d_products, index, K), beta[:, None] * f_u, PRECISION)
+    d_w = tl.dot(u, _load_dp(d_tree, d_products, dp_index, K), beta[:, None] * f_u, PRECISION)
     d_w = tl.dot(d_gram, wide_w, d_w, PRECISION)
     d_k = tl.zeros([CHUNK, K], tl.float32)
     for member in range(group):
         d_own = ds_desc.load([(head * group + member) * padded + start, 0])
-        queries = load_tokens(q, real, column * group + member * K).to(DTYPE)
+        queries = load_tokens(q, inside, column * group + member * K).to(DTYPE)
         d_k = tl.dot(tl.trans(d_own), queries, d_k, PRECISION)
     d_carried = d_keys.load([key_row, 0])
     d_k = tl.dot(tl.trans(d_b), wide_w, (d_k * query_scale + d_carried) * -key_scale, PRECISION)
     d_w = tl.dot(c, d_carried, d_w, PRECISION)
-    store_tokens(dk, inside, column, d_k * -restore)
+    store_tokens(dk, inside, column, d_k * scaling.by_row(restore))
 
-    keys = load_tokens(k, real, column).to(DTYPE)
+    keys = load_tokens(k, inside, column).to(DTYPE)
     d_w = tl.dot(d_b, keys, d_w, PRECISION)
     for member in range(group):
         query_head, query_column = head * group + member, column * group + member * K
@@ -171,6 +174,6 @@ def path_bwd_chunk(
         d_a = downcast(lower(d_a * query_scale), DTYPE)
         d_q = tl.dot(d_own, keys, d_carried * (1 / key_scale), PRECISION)
         d_q = tl.dot(d_a, wide_w, d_q * (-key_scale * query_scale), PRECISION)
-        store_tokens(dq, inside, query_column, d_q * -restore)
-        d_w = tl.dot(tl.trans(d_a), load_tokens(q, real, query_column).to(DTYPE), d_w, PRECISION)
-    store_tokens(dw, inside, column, d_w * (-restore * w_scale)[:, None])
+        store_tokens(dq, inside, query_column, d_q * scaling.by_row(restore))
+        d_w = tl.dot(tl.trans(d_a), load_tokens(q, inside, query_column).to(DTYPE), d_w, PRECISION)
+    store_tokens(dw, inside, column, d_w * (restore * w_scale)[:, None])

@@ -18,7 +18,6 @@ from seqmix.ops.attn.kernels.layout import (
     QUERIES,
     leaf_row,
     product_index,
-    real_tokens,
     token_row,
 )
 from seqmix.ops.kernels.launch import kernel
@@ -40,7 +39,7 @@ from seqmix.ops.kernels.tiles import (
 
 
 @triton.jit
-def scaled(x: Tile, factor: Scalar, DTYPE: tl.constexpr) -> Tile:
+def scaled(x: Tile, factor: Tile, DTYPE: tl.constexpr) -> Tile:
     return downcast(x.to(tl.float32) * factor, DTYPE)
 
 
@@ -49,13 +48,13 @@ def load_scaled(
     x: Pointer,
     row: Scalar,
     row_stride: Scalar,
-    real: Tile,
-    factor: Scalar,
+    inside: Tile,
+    factor: Tile,
     K: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> Tile:
     """Queries or keys in the tree's units and format."""
-    return scaled(load_rows(x, row, row_stride, real, K), factor, DTYPE)
+    return scaled(load_rows(x, row, row_stride, inside, K), factor, DTYPE)
 
 
 @triton.jit
@@ -81,32 +80,40 @@ def prefetch_chunk(
 def diagonal_softmax(
     diagonal: tl.tuple,
     logits: Tile,
-    g_cumsum: Pointer,
     first: Pointer,
+    gates: tl.tuple,
+    norms: Pointer,
+    scale: Scalar,
     query_head: Scalar,
     chunk: Scalar,
     padded: Scalar,
 ) -> None:
-    """Gate and mask the logits within a chunk, and store their softmax."""
+    """Scale, gate and mask the logits within a chunk, and store their softmax."""
     CHUNK: tl.constexpr = logits.shape[0]
     chunks, token = padded // CHUNK, chunk * CHUNK + tl.arange(0, CHUNK)
-    if g_cumsum is not None:
-        total = tl.load(g_cumsum + query_head * padded + token)
+    logits *= scaling.by_row(scaling.logit_factor(norms, scale))
+    if gates is not None:
+        total = tl.load(gates.cumsum + query_head * padded + token)
         logits += (total[:, None] - total[None, :]).to(tl.float32)
-    visible = token[None, :] >= tl.load(first + token)[:, None]
-    logits = lower(tl.where(visible, logits, float("-inf")), float("-inf"))
+        first = gates.first + query_head * padded
+    if first is not None:
+        logits = tl.where(token[None, :] >= tl.load(first + token)[:, None], logits, float("-inf"))
+    logits = lower(logits, float("-inf"))
     m_i = tl.maximum(tl.max(logits, 1), NO_MAX)
     weights = tl.exp2(logits - m_i[:, None]).to(diagonal.weights.dtype.element_ty)
     tl.store(block(diagonal.weights, query_head * chunks + chunk, CHUNK, CHUNK), weights)
     tl.store(diagonal.row_max + query_head * padded + token, m_i)
     tl.store(diagonal.row_sum + query_head * padded + token, tl.sum(weights.to(tl.float32), 1))
+    if gates is not None:
+        scaling.raise_to(norms, scaling.GAP, scaling.logit_bound(norms, scale) - m_i)
 
 
 @kernel
 def path_fwd_chunk(
     inputs: tl.tuple,
     reflections: tl.tuple,
-    g_cumsum: Pointer,
+    scales: tl.tuple,
+    gates: tl.tuple,
     tree: tl.tuple,
     diagonal: tl.tuple,
     scale: Scalar,
@@ -119,21 +126,21 @@ def path_fwd_chunk(
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """One chunk of one key head. ``g_cumsum`` is the running sum of the gates, if there are any."""
+    """One chunk of one key head."""
     DTYPE: tl.constexpr = reflections.w.dtype.element_ty
     chunks = padded // CHUNK
     chunk, head = program(chunks)
     index, token = head * chunks + chunk, chunk * CHUNK + tl.arange(0, CHUNK)
     row = token_row(head, chunk * CHUNK, length, heads)
-    prefetch_chunk(inputs, reflections, index, row, token < length, heads, group, K)
-    real = real_tokens(inputs.first, chunk * CHUNK, length, CHUNK)
-    query_scale, key_scale = scaling.tree_scales(inputs.max_norm, head, scale)
-    factor = scaling.logit_factor(inputs.max_norm, head, scale)
+    inside = token < length
+    prefetch_chunk(inputs, reflections, index, row, inside, heads, group, K)
+    norms = scaling.norms_of(scales, head, token, heads)
+    query_scale, key_scale = scaling.tree_scales(norms, scale)
 
     w = tl.load(block(reflections.w, index, CHUNK, K))
     beta = tl.load(reflections.beta + head * padded + token)
     minus_t = downcast(tl.load(block(reflections.inverses, index, CHUNK, CHUNK)) * -beta[None, :], DTYPE)
-    keys = load_scaled(inputs.k, row, heads, real, key_scale, K, DTYPE)
+    keys = load_scaled(inputs.k, row, heads, inside, key_scale, K, DTYPE)
     b = downcast(strict_lower(tl.dot(w, tl.trans(keys), None, PRECISION)), DTYPE)
     minus_c = downcast(tl.dot(minus_t, b, None, PRECISION), DTYPE)
     minus_u = downcast(tl.dot(minus_t, w, None, PRECISION), DTYPE)
@@ -144,10 +151,10 @@ def path_fwd_chunk(
 
     for member in range(group):
         query_head = head * group + member
-        queries = load_scaled(inputs.q, row * group + member, heads * group, real, query_scale, K, DTYPE)
+        queries = load_scaled(inputs.q, row * group + member, heads * group, inside, query_scale, K, DTYPE)
         a = downcast(lower(tl.dot(queries, tl.trans(w), None, PRECISION)), DTYPE)
-        logits = factor * tl.dot(a, minus_c, tl.dot(queries, tl.trans(keys), None, PRECISION), PRECISION)
-        diagonal_softmax(diagonal, logits, g_cumsum, inputs.first, query_head, chunk, padded)
+        logits = tl.dot(a, minus_c, tl.dot(queries, tl.trans(keys), None, PRECISION), PRECISION)
+        diagonal_softmax(diagonal, logits, inputs.first, gates, norms, scale, query_head, chunk, padded)
         query_row, needed = leaf_row(query_head, chunk, padded, levels, QUERIES, CHUNK)
         store_rows(
             tree.queries, query_row, 1, needed, K, tl.dot(a, minus_u, queries.to(tl.float32), PRECISION)

@@ -22,7 +22,6 @@ class LogitTerms(NamedTuple):
 
     first_key: Tensor | None  # [B * HQ, padded] a query's first visible key
     gates: Tensor | None  # [B * HQ, levels, padded] see gates.py
-    max_norm: Tensor  # see scaling.py
 
 
 @triton.jit
@@ -56,13 +55,13 @@ def hide_keys(logits: Tile, first: Tile, key_chunk: Scalar) -> Tile:
 
 
 @triton.jit
-def _online_softmax(logits: Tile, factor: Scalar, l_i: Tile, m_i: Tile) -> tl.tuple:
+def _online_softmax(logits: Tile, factor: Tile, l_i: Tile, m_i: Tile) -> tl.tuple:
     """One step of the online softmax, on ``factor * logits``.
 
     It gives the weights, the rescale of the earlier ones, and the new row sum and row max.
     """
     m_new = tl.maximum(m_i, tl.max(logits, 1) * factor)
-    p = tl.exp2(logits * factor - m_new[:, None])
+    p = tl.exp2(logits * scaling.by_row(factor) - m_new[:, None])
     alpha = tl.exp2(m_i - m_new)
     return p, alpha, l_i * alpha + tl.sum(p, 1), m_new
 
@@ -77,11 +76,14 @@ def path_fwd(
     tree: tl.tuple,
     diagonal: tl.tuple,
     terms: tl.tuple,
+    scales: tl.tuple,
     k_desc: TmaDescriptor,
     v_desc: TmaDescriptor,
     gate_desc: TmaDescriptor,
     out: Pointer,
     lse: Pointer,
+    exact_out: Pointer,
+    training: Scalar,
     scale: Scalar,
     length: Scalar,
     padded: Scalar,
@@ -94,7 +96,7 @@ def path_fwd(
     PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """One chunk of one query head.
+    """One chunk of one query head. In ``training``, ``exact_out`` gets the output in float32.
 
     A step's weights meet their values one step late, so that this product runs on the matrix units while the
     next weights are computed.
@@ -102,7 +104,7 @@ def path_fwd(
     place, head = program(padded // CHUNK)
     chunk, key_head = padded // CHUNK - 1 - place, head // group  # The longest programs go first.
     token = chunk * CHUNK + tl.arange(0, CHUNK)
-    factor = scaling.logit_factor(terms.max_norm, key_head, scale)
+    factor = scaling.logit_factor(scaling.norms_of(scales, key_head, token, heads), scale)
     first, seen_from, open_from = visible_keys(terms.first_key, head, chunk, padded, CHUNK)
 
     p = tl.load(block(diagonal.weights, head * (padded // CHUNK) + chunk, CHUNK, CHUNK)).to(tl.float32)
@@ -139,10 +141,10 @@ def path_fwd(
                     logits = tl.dot(queries, tl.trans(keys), None, PRECISION)
                     acc = _add_values(acc, p, alpha, values, PRECISION)
                     if terms.gates is not None:
-                        logits = logits * factor + key_gates
+                        logits = logits * scaling.by_row(factor) + key_gates
                     if masked:
                         logits = hide_keys(logits, first, other)
-                    unit = factor if terms.gates is None else 1.0
+                    unit = factor if terms.gates is None else tl.full([], 1.0, tl.float32)
                     p, alpha, l_i, m_level = _online_softmax(logits, unit, l_i, m_level)
             waiting = midpoint - 1
             m_i = m_level if terms.gates is None else m_i + (m_level - entering)
@@ -151,4 +153,8 @@ def path_fwd(
     l_i = tl.where(l_i == 0, 1.0, l_i)  # Padding sees no key at all.
     tl.store(lse + head * padded + token, m_i + tl.log2(l_i))
     row = token_row(head, chunk * CHUNK, length, heads * group)
-    store_rows(out, row, heads * group, token < length, V, acc * (1 / l_i)[:, None])
+    acc *= (1 / l_i)[:, None]
+    if training != 0:
+        store_rows(exact_out, row, heads * group, token < length, V, acc)
+    acc = scaling.unless_invalid(scaling.by_row(scaling.norms_of(scales, key_head, token, heads)), acc)
+    store_rows(out, row, heads * group, token < length, V, acc)

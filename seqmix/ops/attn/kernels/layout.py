@@ -88,9 +88,7 @@ class Inputs(NamedTuple):
 
     q: Tensor
     k: Tensor
-    first: Tensor  # [padded] each token's first visible key
-    stop: Tensor | None  # [1] where the padding of a packed row starts
-    max_norm: Tensor  # [B * H, 4] see scaling.py
+    first: Tensor | None  # [padded] each token's first visible key, under packing or a window
 
 
 class Tree(NamedTuple):
@@ -191,7 +189,10 @@ def leaf_place(
 def real_tokens(first: Pointer, start: Scalar, length: Scalar, COUNT: tl.constexpr) -> Tile:
     """Which of the tokens from ``start`` are not padding."""
     token = start + tl.arange(0, COUNT)
-    return (token < length) & (tl.load(first + token, token < length, 0) <= token)
+    real = token < length
+    if first is not None:
+        real &= tl.load(first + token, real, 0) <= token
+    return real
 
 
 @triton.jit

@@ -3,11 +3,12 @@
 The backward builds the tree again rather than keep it: it is several times the size of the inputs.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from seqmix.ops import varlen
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
 from seqmix.ops.attn.kernels import plain, scaling
 from seqmix.ops.attn.kernels.backward import RowStats, path_bwd_dkv, path_bwd_dq
@@ -15,29 +16,44 @@ from seqmix.ops.attn.kernels.chunk_backward import path_bwd_chunk
 from seqmix.ops.attn.kernels.chunk_forward import path_fwd_chunk
 from seqmix.ops.attn.kernels.configs import attention_formats, loads_dp_by_descriptor
 from seqmix.ops.attn.kernels.forward import LogitTerms, path_fwd
-from seqmix.ops.attn.kernels.gates import first_unpruned, gate_gradient, split_gates
+from seqmix.ops.attn.kernels.gates import Gates, first_unpruned, gate_gradient, split_gates
 from seqmix.ops.attn.kernels.layout import Diagonal, Inputs, Tree, padded_length, plan_for
+from seqmix.ops.attn.kernels.preprocess import path_bwd_preprocess, path_fwd_preprocess
 from seqmix.ops.attn.kernels.reflections import Reflections, path_fwd_ut_transform
 from seqmix.ops.attn.kernels.tree import build_tree, leaf_gradients
 from seqmix.ops.kernels import configs
-from seqmix.ops.kernels.configs import LaunchConfig
-from seqmix.ops.kernels.launch import pad_aligned, tma_descriptor, tma_rows, tma_tokens, trim
-from seqmix.ops.varlen import first_visible
+from seqmix.ops.kernels.configs import ROWS, LaunchConfig
+from seqmix.ops.kernels.launch import launch, pad_aligned, tma_descriptor, tma_rows, tma_tokens, trim
 
 
-def new_saved(inputs: AttentionInputs) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Room for what the forward leaves to the backward: ``lse``, ``max_norm``, and ``Reflections``."""
+class Saved(NamedTuple):
+    """What the forward leaves to the backward, besides its inputs."""
+
+    lse: Tensor  # [B * HQ, padded] in base 2
+    exact_out: Tensor  # the output in float32; empty outside training
+    max_norm: Tensor  # see scaling.py
+    reflections: Reflections  # empty in plain attention
+
+    def flatten(self) -> list[Tensor]:
+        return [*self[:3], *self.reflections]
+
+
+def new_saved(inputs: AttentionInputs, training: bool) -> Saved:
     q, k, v, reflects = inputs.q, inputs.k, inputs.v, inputs.w is not None
     formats = attention_formats(configs.gpu_of(q.device), q.dtype, k.shape[-1], v.shape[-1])
     batch, length, heads, _ = k.shape
+    documents = 1 if inputs.cu_seqlens is None else inputs.cu_seqlens.shape[0]
     tokens = batch * heads if reflects else 0, padded_length(length)
-    return (
+    return Saved(
         q.new_empty(batch * q.shape[2], tokens[1], dtype=torch.float32),
-        q.new_zeros(batch * heads, 4, dtype=torch.float32),
-        q.new_empty(*tokens, formats.key_size, dtype=formats.bounded),
-        q.new_empty(tokens, dtype=torch.float32),
-        q.new_empty(tokens, dtype=torch.float32),
-        q.new_empty(*tokens, formats.chunk, dtype=formats.bounded),
+        q.new_empty(batch if training else 0, length, q.shape[2], formats.value_size, dtype=torch.float32),
+        q.new_zeros(documents, batch * heads, scaling.COLUMNS.value, dtype=torch.float32),
+        Reflections(
+            q.new_empty(*tokens, formats.key_size, dtype=formats.bounded),
+            q.new_empty(tokens, dtype=torch.float32),
+            q.new_empty(tokens, dtype=torch.float32),
+            q.new_empty(*tokens, formats.chunk, dtype=formats.bounded),
+        ),
     )
 
 
@@ -45,86 +61,75 @@ class PathCall:
     """One call's inputs as the kernels want them, and the steps that its two passes share."""
 
     def __init__(self, inputs: AttentionInputs, options: AttentionOptions, *, reflects: bool) -> None:
-        (q, k, v, _, _, g, cu_seqlens), window = inputs, options.window
-        self.given, self.plan, self.reflects = inputs, plan_for(q, k, v), reflects
-        self.scale, self.prune, self.cu_seqlens = options.scale, options.prune, cu_seqlens
-        self.bounded = window is not None or cu_seqlens is not None
-        self.first = first_visible(self.plan.sizes.padded, window, cu_seqlens, q.device)
-        self.stop = None if cu_seqlens is None else cu_seqlens[-1:].clamp(0, q.shape[1]).int()
-        self.q, self.k = (
-            pad_aligned(q, self.plan.formats.key_size),
-            pad_aligned(k, self.plan.formats.key_size),
-        )
-        self.v = self._as_values(v)
+        q, k, v, _, _, g, cu_seqlens = inputs
+        self.given, self.options, self.reflects = inputs, options, reflects
+        self.plan = plan = plan_for(q, k, v)
+        self.first = self.seq_idx = None
+        if cu_seqlens is not None:
+            self.seq_idx = varlen.seq_idx(plan.sizes.padded, cu_seqlens)
+        if cu_seqlens is not None or options.window is not None:
+            self.first = varlen.first_visible(plan.sizes.padded, options.window, cu_seqlens, q.device)
+        self.q, self.k = (pad_aligned(x, plan.formats.key_size) for x in (q, k))
+        self.v = pad_aligned(v, plan.formats.value_size)
         self.g = None if g is None else pad_aligned(g.float())
 
-    def forward(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """The output, followed by ``new_saved``."""
-        plan, sizes, saved = self.plan, self.plan.sizes, new_saved(self.given)
-        w, beta = self.given.w, self.given.beta
-        lse, max_norm, reflections = saved[0], saved[1], Reflections(*saved[2:])
+    def forward(self, training: bool) -> list[Tensor]:
+        """The output, ``Saved``, and for a packed row the clean q, k and v that the backward must get."""
+        plan, sizes, saved = self.plan, self.plan.sizes, new_saved(self.given, training)
+        scales, w, beta = scaling.Scales(saved.max_norm, self.seq_idx), self.given.w, self.given.beta
         if w is not None and beta is not None:
             given = pad_aligned(w, plan.formats.key_size), pad_aligned(beta.float()), self.first
-            arguments = *given, reflections, sizes.length, sizes.padded, sizes.heads
+            arguments = *given, scales, saved.reflections, sizes.length, sizes.padded, sizes.heads
             self._by_chunk(path_fwd_ut_transform, plan.configs.ut_transform, *arguments)
-        scaling.measure(self.q, scaling.Q, max_norm, self.first, sizes)
-        scaling.measure(self.k, scaling.K, max_norm, self.first, sizes)
+        inputs, v = Inputs(self.q, self.k, self.first), self.v
+        clean: list[Any] = [None] * 3
+        if self.seq_idx is not None:
+            self.q, self.k, self.v = clean = [torch.empty_like(x) for x in (self.q, self.k, self.v)]
+        self._preprocess(path_fwd_preprocess, inputs, v, scales, *clean, K=plan.formats.key_size)
 
-        tree, diagonal, terms = self._build(reflections, max_norm)
+        gates = self._gates(scales)
+        tree, diagonal, terms = self._build(saved.reflections, scales, gates)
         out = self.v.new_empty(*self.q.shape[:3], plan.formats.value_size)
-        tensors = *self._descriptors(tree.keys, self.v, terms.gates), out, lse
-        config = plan.configs.fwd
-        self._attend(
-            path_fwd, plan.query_heads, config, tree, diagonal, terms, *tensors, STAGES=config.stages
-        )
-        return out[..., : self.given.v.shape[-1]].contiguous(), *saved
+        descriptors = self._descriptors(tree.keys, self.v, terms.gates)
+        tensors = tree, diagonal, terms, scales, *descriptors, out, saved.lse, saved.exact_out, int(training)
+        self._attend(path_fwd, plan.query_heads, plan.configs.fwd, *tensors, STAGES=plan.configs.fwd.stages)
+        clean = [trim(x, like.shape) for x, like in zip(clean, self.given[:3], strict=True) if x is not None]
+        return [trim(out, (*out.shape[:3], self.given.v.shape[3])), *saved.flatten(), *clean]
 
-    def backward(self, d_out: Tensor, out: Tensor, *saved: Tensor) -> list[Tensor]:
+    def backward(self, d_out: Tensor, tensors: list[Tensor]) -> list[Tensor]:
         """The gradients of q, k and v, then in float32 those of any w, beta and g."""
         plan, sizes = self.plan, self.plan.sizes
-        saved = tuple(map(pad_aligned, saved))  # A hook on saved tensors may have laid them out afresh.
-        lse, max_norm, reflections = saved[0], saved[1].clone(), Reflections(*saved[2:])
-        d_out, out = self._as_values(d_out), pad_aligned(out, plan.formats.value_size)
-        d_gates = (
-            None if self.g is None else self.g.new_zeros(plan.query_heads, sizes.levels + 1, sizes.padded)
-        )
-        stats = RowStats(lse, torch.empty_like(lse), d_gates)
-        scaling.measure(self.v, scaling.V, max_norm, self.first, sizes)
-        scaling.measure(d_out, scaling.D_OUT, max_norm, self.first, sizes, out, stats.delta)
-        d_tree, d_diagonal, dv = self._tree_gradients(d_out, stats, reflections, max_norm)
+        # A hook on saved tensors may have laid them out afresh.
+        lse, exact_out, max_norm, *rest = map(pad_aligned, tensors)
+        reflections, scales = Reflections(*rest), scaling.Scales(max_norm.clone(), self.seq_idx)
+        d_out, delta = pad_aligned(d_out, plan.formats.value_size), torch.empty_like(lse)
+        clean = None if self.seq_idx is None else torch.empty_like(d_out)
+        self._preprocess(path_bwd_preprocess, self.v, d_out, exact_out, self.first, scales, clean, delta)
+        d_out = d_out if clean is None else clean
 
-        dq, dk = torch.empty_like(self.q), torch.empty_like(self.k)
-        inputs, (q, k, v) = Inputs(self.q, self.k, self.first, self.stop, max_norm), self.given[:3]
-        if d_tree.products is not None:
-            dw, dbeta = max_norm.new_empty(dk.shape), max_norm.new_empty(dk.shape[:3])
-            chunk, size = plan.formats.chunk, plan.formats.key_size
-            by_descriptor = loads_dp_by_descriptor(configs.gpu_of(q.device), plan.formats)
-            tensors = (
-                *(inputs, reflections, d_tree, d_diagonal),
-                *(tma_tokens(x, chunk, size) for x in (self.q, self.k)),
-                *(tma_rows(x, chunk) for x in (reflections.w, reflections.inverses, *d_tree[:2])),
-                tma_rows(d_tree.products, size) if by_descriptor else None,
-                tma_rows(d_diagonal, chunk),
-                *(tma_tokens(x, chunk, size) for x in (dq, dk, dw)),
-                dbeta,
-            )
-            self._by_chunk(path_bwd_chunk, plan.configs.bwd_chunk, *tensors, self.scale, *sizes)
-            of_reflections = [dw[..., : k.shape[-1]].contiguous(), dbeta]
-        else:
-            arguments = inputs, d_tree, d_diagonal, dq, dk, self.scale, *sizes
-            self._by_chunk(plain.attn_bwd_chunk, plan.configs.plain, *arguments)
-            of_reflections = []
-        gradients = [trim(dq, q), trim(dk, k), trim(dv, v), *of_reflections]
-        if self.g is not None and d_gates is not None:
-            gradients.append(gate_gradient(d_gates, self.first, self.g, sizes))
+        gates = self._gates(scales)
+        d_gates = None if gates is None else lse.new_zeros(plan.query_heads, sizes.levels + 1, sizes.padded)
+        stats = RowStats(lse, delta, d_gates)
+        d_tree, d_diagonal, dv = self._tree_gradients(d_out, stats, reflections, scales, gates)
+        dq, dk, *of_reflections = self._leaf_gradients(reflections, scales, d_tree, d_diagonal)
+        gradients = [
+            trim(dx, x.shape) for dx, x in zip((dq, dk, dv), self.given[:3], strict=True)
+        ] + of_reflections
+        if self.g is not None and gates is not None and d_gates is not None:
+            gradients.append(gate_gradient(d_gates, gates, self.g, sizes))
         return gradients
 
-    def _build(self, reflections: Reflections, max_norm: Tensor) -> tuple[Tree, Diagonal, LogitTerms]:
+    def _gates(self, scales: scaling.Scales) -> Gates | None:
+        if self.g is None:
+            return None
+        plan = self.plan
+        return split_gates(self.g, self.first, scales, self.options.scale, plan.sizes, plan.formats.chunk)
+
+    def _build(
+        self, reflections: Reflections, scales: scaling.Scales, gates: Gates | None
+    ) -> tuple[Tree, Diagonal, LogitTerms]:
         """Everything that attention reads, values aside."""
         plan, sizes, size = self.plan, self.plan.sizes, self.plan.formats.key_size
-        g_cumsum = gates = None
-        if self.g is not None:
-            g_cumsum, gates = split_gates(self.g, self.first, sizes, plan.formats.chunk)
         rows = plan.tree_rows if self.reflects else sizes.padded
         tree = Tree(
             reflections.w.new_empty(plan.query_heads, rows, size),
@@ -133,53 +138,87 @@ class PathCall:
         )
         diagonal = Diagonal(
             self.v.new_empty(plan.query_heads, sizes.padded, plan.formats.chunk),
-            max_norm.new_empty(plan.query_heads, sizes.padded),
-            max_norm.new_empty(plan.query_heads, sizes.padded),
+            scales.max_norm.new_empty(plan.query_heads, sizes.padded),
+            scales.max_norm.new_empty(plan.query_heads, sizes.padded),
         )
-        inputs = Inputs(self.q, self.k, self.first, self.stop, max_norm)
-        arguments = g_cumsum, tree, diagonal, self.scale, *sizes
+        inputs = Inputs(self.q, self.k, self.first)
+        arguments = scales, gates, tree, diagonal, self.options.scale, *sizes
         if self.reflects:
             self._by_chunk(path_fwd_chunk, plan.configs.fwd_chunk, inputs, reflections, *arguments)
         else:
             self._by_chunk(plain.attn_fwd_chunk, plan.configs.plain, inputs, *arguments)
 
         first_key = None
-        if self.prune and g_cumsum is not None:
-            first_key = first_unpruned(g_cumsum, self.first, max_norm, diagonal.row_max, self.scale)
-        elif self.bounded:
-            first_key = self.first.repeat(plan.query_heads, 1)
+        if gates is not None and self.options.prune:
+            first_key = first_unpruned(gates, scales, sizes)
+        elif self.first is not None:
+            first_key = self.first.repeat(plan.query_heads, 1) if gates is None else gates.first
         if self.reflects:
             build_tree(tree, first_key, plan)
-        return tree, diagonal, LogitTerms(first_key, gates, max_norm)
+        return tree, diagonal, LogitTerms(first_key, None if gates is None else gates.split)
 
     def _tree_gradients(
-        self, d_out: Tensor, stats: RowStats, reflections: Reflections, max_norm: Tensor
+        self,
+        d_out: Tensor,
+        stats: RowStats,
+        reflections: Reflections,
+        scales: scaling.Scales,
+        gates: Gates | None,
     ) -> tuple[Tree, Tensor, Tensor]:
         """The gradients of the tree, of the logits within chunks, and of v. The tree lives only this long."""
-        tree, diagonal, terms = self._build(reflections, max_norm)
+        tree, diagonal, terms = self._build(reflections, scales, gates)
         first_key, query_end = terms.first_key, None
         if first_key is not None:
             keys = torch.arange(first_key.shape[1], dtype=torch.int32, device=first_key.device)
             query_end = torch.searchsorted(
                 first_key, keys.repeat(len(first_key), 1), right=True, out_int32=True
             )
-        d_tree, d_diagonal, dv = self._attend_backward(tree, diagonal, terms, query_end, d_out, stats)
+        d_tree, d_diagonal, dv = self._attend_backward(tree, diagonal, terms, scales, query_end, d_out, stats)
         del diagonal, terms
         if self.reflects:
             d_tree = leaf_gradients(tree, d_tree, first_key, query_end, self.plan)
         return d_tree, d_diagonal, dv
+
+    def _leaf_gradients(
+        self, reflections: Reflections, scales: scaling.Scales, d_tree: Tree, d_diagonal: Tensor
+    ) -> list[Tensor]:
+        """dq and dk, and for PaTH dw and dbeta."""
+        plan, inputs = self.plan, Inputs(self.q, self.k, self.first)
+        dq, dk = torch.empty_like(self.q), torch.empty_like(self.k)
+        if d_tree.products is None:
+            arguments = inputs, scales, d_tree, d_diagonal, dq, dk, self.options.scale, *plan.sizes
+            self._by_chunk(plain.attn_bwd_chunk, plan.configs.plain, *arguments)
+            return [dq, dk]
+        dw, dbeta = reflections.beta.new_empty(dk.shape), reflections.beta.new_empty(dk.shape[:3])
+        chunk, size = plan.formats.chunk, plan.formats.key_size
+        count = d_tree.products.stride(0) // size**2
+        rows = ((plan.key_heads - 1) * count + plan.chunks) * size
+        by_descriptor = loads_dp_by_descriptor(configs.gpu_of(dq.device), plan.formats)
+        tensors = (
+            *(inputs, reflections, scales, d_tree, d_diagonal),
+            *(tma_tokens(x, chunk, size) for x in (self.q, self.k)),
+            *(tma_rows(x, chunk) for x in (reflections.w, reflections.inverses, *d_tree[:2])),
+            tma_descriptor(d_tree.products, [rows, size], [size, 1], [size, size]) if by_descriptor else None,
+            tma_rows(d_diagonal, chunk),
+            *(tma_tokens(x, chunk, size) for x in (dq, dk, dw)),
+            dbeta,
+            count,
+        )
+        self._by_chunk(path_bwd_chunk, plan.configs.bwd_chunk, *tensors, self.options.scale, *plan.sizes)
+        return [dq, dk, trim(dw, self.given.k.shape), dbeta]
 
     def _attend_backward(
         self,
         tree: Tree,
         diagonal: Diagonal,
         terms: LogitTerms,
+        scales: scaling.Scales,
         query_end: Tensor | None,
         d_out: Tensor,
         stats: RowStats,
     ) -> tuple[Tree, Tensor, Tensor]:
         """``_tree_gradients`` without those of the products."""
-        plan, shared = self.plan, (tree, diagonal, terms, stats)
+        plan, shared = self.plan, (tree, diagonal, terms, scales, stats)
         d_queries, d_keys, d_diagonal = (
             torch.empty_like(x, dtype=plan.formats.unbounded)
             for x in (tree.queries, tree.keys, diagonal.weights)
@@ -200,13 +239,6 @@ class PathCall:
         self._attend(path_bwd_dkv, plan.key_heads, plan.configs.bwd_dkv, *shared, *tensors)
         return Tree(d_queries, d_keys, None), d_diagonal, dv
 
-    def _as_values(self, x: Tensor) -> Tensor:
-        """Values or their gradient with the padding cleared, since descriptors load them without a mask."""
-        if self.cu_seqlens is not None:
-            real = torch.arange(x.shape[1], device=x.device) < self.cu_seqlens[-1]
-            x = torch.where(real[:, None, None], x, 0)
-        return pad_aligned(x, self.plan.formats.value_size)
-
     def _descriptors(self, vectors: Tensor, values: Tensor, *numbers: Tensor | None) -> list[Any]:
         """Descriptors for a chunk of the tree's ``vectors``, of ``values``, and of per-token ``numbers``."""
         chunk, (batch, length, heads, width) = self.plan.formats.chunk, values.shape
@@ -221,6 +253,11 @@ class PathCall:
             for x in numbers
         ]
 
+    def _preprocess(self, function: Any, *tensors: Any, **constants: Any) -> None:
+        plan, (length, padded, _, heads, group) = self.plan, self.plan.sizes
+        arguments, programs = (*tensors, length, padded, heads, group), plan.key_heads * padded // ROWS.tile
+        launch(function, programs, ROWS, *arguments, V=plan.formats.value_size, TILE=ROWS.tile, **constants)
+
     def _by_chunk(self, function: Any, config: LaunchConfig, *arguments: Any) -> None:
         self.plan.launch(function, self.plan.key_heads * self.plan.chunks, config, *arguments)
 
@@ -233,7 +270,7 @@ class PathCall:
             heads * plan.chunks,
             config,
             *tensors,
-            self.scale,
+            self.options.scale,
             *plan.sizes,
             V=plan.formats.value_size,
             PRECISION=plan.formats.precision,

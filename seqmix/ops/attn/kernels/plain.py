@@ -7,7 +7,7 @@ import triton.language as tl
 
 from seqmix.ops.attn.kernels import scaling
 from seqmix.ops.attn.kernels.chunk_forward import diagonal_softmax, load_scaled
-from seqmix.ops.attn.kernels.layout import real_tokens, token_row
+from seqmix.ops.attn.kernels.layout import token_row
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import Pointer, Scalar, block, load_rows, program, store_rows
 
@@ -15,7 +15,8 @@ from seqmix.ops.kernels.tiles import Pointer, Scalar, block, load_rows, program,
 @kernel
 def attn_fwd_chunk(
     inputs: tl.tuple,
-    g_cumsum: Pointer,
+    scales: tl.tuple,
+    gates: tl.tuple,
     tree: tl.tuple,
     diagonal: tl.tuple,
     scale: Scalar,
@@ -32,24 +33,24 @@ def attn_fwd_chunk(
     DTYPE: tl.constexpr = tree.keys.dtype.element_ty
     chunks = padded // CHUNK
     chunk, head = program(chunks)
-    row = token_row(head, chunk * CHUNK, length, heads)
-    real = real_tokens(inputs.first, chunk * CHUNK, length, CHUNK)
-    query_scale, key_scale = scaling.tree_scales(inputs.max_norm, head, scale)
-    factor = scaling.logit_factor(inputs.max_norm, head, scale)
+    token, row = chunk * CHUNK + tl.arange(0, CHUNK), token_row(head, chunk * CHUNK, length, heads)
+    inside, norms = token < length, scaling.norms_of(scales, head, token, heads)
+    query_scale, key_scale = scaling.tree_scales(norms, scale)
 
-    keys = load_scaled(inputs.k, row, heads, real, key_scale, K, DTYPE)
+    keys = load_scaled(inputs.k, row, heads, inside, key_scale, K, DTYPE)
     tl.store(block(tree.keys, head * chunks + chunk, CHUNK, K), keys)
     for member in range(group):
         query_head = head * group + member
-        queries = load_scaled(inputs.q, row * group + member, heads * group, real, query_scale, K, DTYPE)
+        queries = load_scaled(inputs.q, row * group + member, heads * group, inside, query_scale, K, DTYPE)
         tl.store(block(tree.queries, query_head * chunks + chunk, CHUNK, K), queries)
-        logits = factor * tl.dot(queries, tl.trans(keys), None, PRECISION)
-        diagonal_softmax(diagonal, logits, g_cumsum, inputs.first, query_head, chunk, padded)
+        logits = tl.dot(queries, tl.trans(keys), None, PRECISION)
+        diagonal_softmax(diagonal, logits, inputs.first, gates, norms, scale, query_head, chunk, padded)
 
 
 @kernel
 def attn_bwd_chunk(
     inputs: tl.tuple,
+    scales: tl.tuple,
     d_tree: tl.tuple,
     d_diagonal: Pointer,
     dq: Pointer,
@@ -68,17 +69,17 @@ def attn_bwd_chunk(
     DTYPE: tl.constexpr = d_diagonal.dtype.element_ty
     chunks = padded // CHUNK
     chunk, head = program(chunks)
-    row, inside = token_row(head, chunk * CHUNK, length, heads), chunk * CHUNK + tl.arange(0, CHUNK) < length
-    real = real_tokens(inputs.first, chunk * CHUNK, length, CHUNK)
-    query_scale, key_scale = scaling.tree_scales(inputs.max_norm, head, scale)
-    restore = scaling.gradient_unit(inputs.max_norm, head, scale)
+    token, row = chunk * CHUNK + tl.arange(0, CHUNK), token_row(head, chunk * CHUNK, length, heads)
+    inside, norms = token < length, scaling.norms_of(scales, head, token, heads)
+    query_scale, key_scale = scaling.tree_scales(norms, scale)
+    restore = scaling.by_row(scaling.gradient_unit(norms, scale))
 
-    keys = load_rows(inputs.k, row, heads, real, K).to(DTYPE)
+    keys = load_rows(inputs.k, row, heads, inside, K).to(DTYPE)
     d_k = tl.zeros([CHUNK, K], tl.float32)
     for member in range(group):
         index = (head * group + member) * chunks + chunk
         ds = tl.load(block(d_diagonal, index, CHUNK, CHUNK))
-        queries = load_rows(inputs.q, row * group + member, heads * group, real, K).to(DTYPE)
+        queries = load_rows(inputs.q, row * group + member, heads * group, inside, K).to(DTYPE)
         d_k = tl.dot(tl.trans(ds), queries, d_k, PRECISION)
         d_q = tl.dot(ds, keys, None, PRECISION) * key_scale
         d_q += tl.load(block(d_tree.queries, index, CHUNK, K))

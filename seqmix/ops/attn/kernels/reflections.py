@@ -12,6 +12,7 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
+from seqmix.ops.attn.kernels import scaling
 from seqmix.ops.attn.kernels.layout import real_tokens, token_row
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
@@ -21,10 +22,9 @@ from seqmix.ops.kernels.tiles import (
     downcast,
     load_rows,
     load_scalars,
-    power_of_two,
     program,
 )
-from seqmix.ops.kernels.ut_transform import ut_transform
+from seqmix.ops.kernels.ut_transform import direction_size, ut_transform
 
 
 class Reflections(NamedTuple):
@@ -32,7 +32,7 @@ class Reflections(NamedTuple):
 
     w: Tensor  # [B * H, padded, K]
     beta: Tensor  # [B * H, padded]
-    scales: Tensor  # [B * H, padded] what w was multiplied by
+    shrink: Tensor  # [B * H, padded] what w was multiplied by
     inverses: Tensor  # [B * H, padded, chunk] X
 
 
@@ -41,6 +41,7 @@ def path_fwd_ut_transform(
     w: Pointer,
     beta: Pointer,
     first: Pointer,
+    scales: tl.tuple,
     reflections: tl.tuple,
     length: Scalar,
     padded: Scalar,
@@ -56,10 +57,15 @@ def path_fwd_ut_transform(
     real = real_tokens(first, chunk * CHUNK, length, CHUNK)
     given = load_rows(w, row, heads, real, K).to(tl.float32)
     strength = load_scalars(beta, row, heads, real)
-
-    # A short w is lengthened only as far as a large beta allows.
     square = tl.sum(given * given, 1)
-    size, shrink = power_of_two(tl.sqrt(2 * tl.maximum(square, 1 / tl.maximum(strength, 1.0))))
+    if scales.seq_idx is not None:
+        is_usable = square + tl.abs(strength) < float("inf")
+        token = chunk * CHUNK + tl.arange(0, CHUNK)
+        scaling.invalidate(scaling.norms_of(scales, head, token, heads), ~is_usable)
+        given = tl.where(is_usable[:, None], given, 0.0)
+        square, strength = tl.where(is_usable, square, 0.0), tl.where(is_usable, strength, 0.0)
+
+    size, shrink = direction_size(square, strength)
     rounded = downcast(given * shrink[:, None], DTYPE)
     tl.store(block(reflections.w, index, CHUNK, K), rounded)
     gram = tl.dot(rounded, tl.trans(rounded), None, PRECISION)
@@ -67,5 +73,5 @@ def path_fwd_ut_transform(
     strength *= tl.where(new_square > 2.0**-20, square / tl.maximum(new_square, 2.0**-20), size * size)
 
     tl.store(reflections.beta + index * CHUNK + tl.arange(0, CHUNK), strength)
-    tl.store(reflections.scales + index * CHUNK + tl.arange(0, CHUNK), shrink)
+    tl.store(reflections.shrink + index * CHUNK + tl.arange(0, CHUNK), shrink)
     tl.store(block(reflections.inverses, index, CHUNK, CHUNK), ut_transform(gram, strength, DTYPE, PRECISION))

@@ -148,6 +148,7 @@ def path_bwd_join(
     d_products: Pointer,
     first_key: Pointer,
     query_end: Pointer,
+    count: Scalar,
     level: Scalar,
     padded: Scalar,
     levels: Scalar,
@@ -160,7 +161,7 @@ def path_bwd_join(
 ) -> None:
     """``TILE`` rows of dP_L or dP_R, for one complete half of ``level``.
 
-    ``d_products`` is ``[B * H, halves, K, K]``, and ``d_above.products`` is the same for the level above.
+    ``d_products`` has room for ``count`` halves of each head, and ``d_above.products`` holds the level above.
     """
     DTYPE: tl.constexpr = d_products.dtype.element_ty
     chunks = padded // CHUNK
@@ -199,29 +200,32 @@ def path_bwd_join(
             total, vectors + corner, d_carried, tl.where(carried, rows, 0), DTYPE, LOOP_TILE, PRECISION
         )
         total = _add_outer(total, sibling + corner, d_up, K, DTYPE, LOOP_TILE, PRECISION)
-    tl.store(cells(d_products + ((head * halves + half) * K + corner) * K, K, TILE, K), total)
+    tl.store(cells(d_products + ((head * count + half) * K + corner) * K, K, TILE, K), total)
 
 
 def leaf_gradients(
     tree: Tree, d_tree: Tree, first_key: Tensor | None, query_end: Tensor | None, plan: Plan
 ) -> Tree:
-    """``d_tree`` with ``[B * H, chunks, K, K]`` for its products: the gradients of those of the leaves."""
+    """``d_tree`` with ``[B * H, chunks, K, K]`` for its products: the gradients of those of the leaves.
+
+    They overwrite the products of the tree's upper levels, which lowers the peak of memory.
+    """
     sizes, size, config = plan.sizes, plan.formats.key_size, plan.configs.bwd_join
     d_tree = d_tree._replace(products=d_tree.keys.new_zeros(plan.key_heads, 2, size, size))
     for level in reversed(range(sizes.levels - 1)):
-        d_products = d_tree.keys.new_empty(plan.key_heads, plan.chunks >> level, size, size)
-        programs = plan.key_heads * (plan.chunks >> level) * (size // config.tile)
-        arguments = (
-            tree,
-            d_tree,
-            d_products,
-            first_key,
-            query_end,
-            level,
-            sizes.padded,
-            sizes.levels,
-            sizes.group,
+        halves, dtype = plan.chunks >> level, d_tree.keys.dtype
+        if level == 0 and tree.products is not None and tree.products.itemsize == dtype.itemsize:
+            d_products = tree.products.view(dtype)[:, halves:]
+        else:
+            d_products = d_tree.keys.new_empty(plan.key_heads, halves, size, size)
+        tensors = tree, d_tree, d_products, first_key, query_end
+        plan.launch(
+            path_bwd_join,
+            plan.key_heads * halves * (size // config.tile),
+            config,
+            *(*tensors, d_products.stride(0) // size**2, level, sizes.padded, sizes.levels, sizes.group),
+            TILE=config.tile,
+            LOOP_TILE=config.loop_tile,
         )
-        plan.launch(path_bwd_join, programs, config, *arguments, TILE=config.tile, LOOP_TILE=config.loop_tile)
         d_tree = d_tree._replace(products=d_products)
     return d_tree

@@ -126,15 +126,15 @@ def delta_bwd_chunk(
         prefetch_block(scanned.d_states, index, V, K)
 
     decay = chunk_decay(factors, index, inputs.g is not None, CHUNK)
-    if NORMALIZE:
-        decay *= tl.load(factor(factors, index, KEY, CHUNK))[None, :]
+    decay *= tl.load(factor(factors, index, KEY, CHUNK))[None, :]
     dA_qk = tl.dot(do, tl.trans(u), None, PRECISION)
     if inputs.g is not None:
         straddling = dA_qk * tl.load(block(chunks.A_qk, index, CHUNK, CHUNK))
     dA_qk = downcast(dA_qk * decay * tl.load(factor(factors, index, QUERY, CHUNK))[:, None], DTYPE)
 
     pairs = tl.dot(f, tl.trans(u), None, PRECISION) * decay
-    pairs *= tl.load(factor(factors, index, KEY, CHUNK))[:, None]
+    if NORMALIZE:
+        pairs *= tl.load(factor(factors, index, KEY, CHUNK))[:, None]
     gram = tl.zeros([CHUNK, CHUNK], tl.float32)
     for column in range(0, K, LOOP_TILE):
         keys = load_rows(inputs.k + column, key_row, key_heads, live, K, LOOP_TILE)
@@ -182,6 +182,8 @@ def delta_bwd_chunk(
         else:
             store_rows(gradients.k + column, row, heads, live, K, d_k)
 
+    if not NORMALIZE:
+        d_beta /= tl.load(factor(factors, index, KEY, CHUNK))
     store_scalars(gradients.beta, row, heads, live, d_beta)
     if inputs.g is not None:
         earlier = tl.arange(0, CHUNK)[:, None] < tl.arange(0, CHUNK)[None, :]

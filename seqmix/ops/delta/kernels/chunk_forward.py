@@ -15,9 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from seqmix.ops.delta.kernels.layout import chunk_span, clear_rows
-from seqmix.ops.kernels.gates import gate_cumsum
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
+    LOG2_E,
     Pointer,
     Scalar,
     Tile,
@@ -28,11 +28,13 @@ from seqmix.ops.kernels.tiles import (
     load_scalars,
     program,
 )
-from seqmix.ops.kernels.ut_transform import ut_transform
+from seqmix.ops.kernels.ut_transform import direction_size, ut_transform
 
-# The rows of ``factors``. With r the reciprocal length of a normalised vector, and otherwise 1:
-BETA = tl.constexpr(0)
-RECALL = tl.constexpr(1)  # exp(G) r_k
+# The rows of ``factors``. r is the reciprocal length of a vector that is normalised, and otherwise 1. But
+# keys that are not normalised are evened out by a power of two, r_k, so that X fits float16 whatever their
+# lengths. U then comes out divided by r_k, which leaves K' U as it was.
+BETA = tl.constexpr(0)  # beta; beta / r_k if the keys are not normalised
+RECALL = tl.constexpr(1)  # exp(G) r_k; exp(G) if they are not
 READ = tl.constexpr(2)  # scale exp(G) r_q
 WRITE = tl.constexpr(3)  # exp(G_last - G) r_k
 QUERY = tl.constexpr(4)  # scale r_q
@@ -41,6 +43,9 @@ DECAY = tl.constexpr(6)  # exp(G_last), repeated
 HIGH = tl.constexpr(7)  # G in base 2, rounded to float32
 LOW = tl.constexpr(8)  # what that rounding lost
 FACTORS = tl.constexpr(9)
+
+# Any lower gate, ``-inf`` included, has the same exponential: 0.
+_FLOOR = tl.constexpr(-(2.0**16))
 
 
 class Chunks(NamedTuple):
@@ -60,6 +65,12 @@ def factor(factors: Pointer, index: Scalar, ROW: tl.constexpr, CHUNK: tl.constex
 @triton.jit
 def total_decay(factors: Pointer, index: Scalar, CHUNK: tl.constexpr) -> Scalar:
     return tl.load(factors + (index.to(tl.int64) * FACTORS + DECAY) * CHUNK)
+
+
+@triton.jit
+def _gate_cumsum(g: Tile) -> Tile:
+    """``G`` in base 2. In float32, one large gate would spoil ``G_i - G_j`` for all its neighbours."""
+    return tl.cumsum((tl.where(g < _FLOOR, _FLOOR, g) * LOG2_E).to(tl.float64), 0)
 
 
 @triton.jit
@@ -108,16 +119,17 @@ def delta_fwd_chunk(
     queries = load_rows(q, row // shared, heads // shared, live, K)
     strength = load_scalars(beta, row, heads, live)
 
-    key_scale = tl.full([CHUNK], 1.0, tl.float32)
-    query_scale = key_scale
     if NORMALIZE:
-        query_scale, key_scale = reciprocal_length(queries), reciprocal_length(keys)
-    query_scale *= scale
-    total = tl.zeros([CHUNK], tl.float32) if g is None else gate_cumsum(load_scalars(g, row, heads, live))
+        query_scale, key_scale = reciprocal_length(queries) * scale, reciprocal_length(keys)
+        recall_scale = key_scale
+    else:
+        size, key_scale = direction_size(tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1), strength)
+        strength, recall_scale, query_scale = strength * size, 1.0, tl.full([CHUNK], 1.0, tl.float32) * scale
+    total = tl.zeros([CHUNK], tl.float32) if g is None else _gate_cumsum(load_scalars(g, row, heads, live))
     high, last = total.to(tl.float32), tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, total, 0.0))
     factors = chunks.factors
     tl.store(factor(factors, index, BETA, CHUNK), strength)
-    tl.store(factor(factors, index, RECALL, CHUNK), tl.exp2(high) * key_scale)
+    tl.store(factor(factors, index, RECALL, CHUNK), tl.exp2(high) * recall_scale)
     tl.store(factor(factors, index, READ, CHUNK), tl.exp2(high) * query_scale)
     tl.store(factor(factors, index, WRITE, CHUNK), tl.exp2((last - total).to(tl.float32)) * key_scale)
     tl.store(factor(factors, index, QUERY, CHUNK), query_scale)
@@ -130,10 +142,9 @@ def delta_fwd_chunk(
 
     gram = tl.dot(keys, tl.trans(keys), None, PRECISION)
     A_qk = tl.dot(queries, tl.trans(keys), None, PRECISION)
-    if NORMALIZE:
-        key_scale = tl.load(factor(factors, index, KEY, CHUNK))
-        gram *= key_scale[:, None] * key_scale[None, :]
-        A_qk *= key_scale[None, :]
+    key_scale = tl.load(factor(factors, index, KEY, CHUNK))
+    gram *= key_scale[:, None] * key_scale[None, :] if NORMALIZE else key_scale[None, :]
+    A_qk *= key_scale[None, :]
     decay = chunk_decay(factors, index, g is not None, CHUNK)
     A_qk *= decay * tl.load(factor(factors, index, QUERY, CHUNK))[:, None]
     tl.store(block(chunks.A_qk, index, CHUNK, CHUNK), downcast(A_qk, chunks.A_qk.dtype.element_ty))

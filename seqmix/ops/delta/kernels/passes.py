@@ -83,9 +83,13 @@ class DeltaCall:
         q, k, v, beta, g, initial_state, cu_seqlens = inputs
         self.given = Inputs(q, k, v, beta, g)
         self.scale, self.normalize = options.scale, options.normalize_qk
+        self.output_final_state = options.output_final_state
         self.gpu = gpu = configs.gpu_of(q.device)
         (_, length, heads, value_size), (_, _, key_heads, key_size) = v.shape, k.shape
-        self.formats = formats = formats_for(gpu, q.dtype, key_size, value_size)
+        formats = formats_for(gpu, q.dtype, key_size, value_size)
+        if q.dtype == torch.float32 and not options.allow_tf32:
+            formats = formats._replace(precision="tf32x3")
+        self.formats = formats
         self.configs = delta_configs(gpu, formats, q.dtype)
         self.sizes, self.state_shape = Sizes(length, heads, heads // key_heads), (key_size, value_size)
         self.constants = {"K": formats.key_size, "V": formats.value_size, "PRECISION": formats.precision}
@@ -131,9 +135,10 @@ class DeltaCall:
         parts = max(summaries.shape[1], 1)
         if parts > 1:
             self._scan(chunks, parts, None, final=summaries)
-        final = self._new_states(parts)
+        final = self._new_states(parts) if self.output_final_state else None
         self._scan(chunks, parts, self._chain(summaries, self.initial), final=final, out=out)
-        return trim(out, self.given.v), self._one_part(final, parts, parts - 1), *saved
+        final = beta.new_empty(0) if final is None else self._one_part(final, parts, parts - 1)
+        return trim(out, self.given.v.shape), final, *saved
 
     def backward(self, d_out: Tensor, d_final: Tensor | None, *saved: Tensor) -> list[Tensor]:
         """The gradients of q, k, v, beta and, of g and the initial state, those that were given."""
@@ -168,7 +173,10 @@ class DeltaCall:
                 k=self._gather(k, d_states, chunk_indices, slots, formats.value_size)
             )
         pairs = zip(gradients, self.given, strict=True)
-        return [*(trim(dx, x) for dx, x in pairs if dx is not None and x is not None), *d_initial]
+        return [
+            *(trim(dx, x.shape).to(x.dtype) for dx, x in pairs if dx is not None and x is not None),
+            *d_initial,
+        ]
 
     def _unpack(self, saved: tuple[Tensor, ...]) -> tuple[Chunks, Tensor | None, Tensor]:
         return Chunks(*saved[:3]), None if self.cu_seqlens is None else saved[3], saved[4]

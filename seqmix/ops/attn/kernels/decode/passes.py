@@ -80,7 +80,9 @@ class TritonDecoder:
     def attend_within(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
         q = inputs.q
         with on_device(self.device):
-            out, lse, *_ = PathCall(inputs, self.options, reflects=inputs.w is not None).forward()
+            out, lse, *_ = PathCall(inputs, self.options, reflects=inputs.w is not None).forward(
+                training=False
+            )
         return out, math.log(2) * lse.view(len(q), q.shape[2], -1)[..., : q.shape[1]].mT
 
     def attend(self, local: LocalPartial) -> Tensor:
