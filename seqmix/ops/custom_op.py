@@ -110,8 +110,10 @@ class Op(Generic[Result]):
         return self._run(inputs, options, *others)
 
     def _run(self, inputs: tuple[Any, ...], options: tuple[Any, ...], *others: Any) -> Result:
+        from seqmix.ops.kernels import replay
+
         with on_device(inputs[0].device):
-            return self._function(inputs, options, *others)
+            return replay.run(self._function, inputs, options, *others)
 
     def _grouped(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         tensors = len(self._inputs._fields)

@@ -1,7 +1,9 @@
 """What every kernel needs from the host: a decorator, a launcher, and tensors in the shape it expects."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,6 +24,9 @@ _KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 # What Triton's launch returned. A tool that makes it only compile must return None, or the next would run.
 _binaries: dict[tuple[Any, ...], Any] = {}
 
+Start = Callable[..., None]
+_handler: ContextVar[Callable[[Start, tuple[Any, ...]], None] | None] = ContextVar("handler", default=None)
+
 
 def kernel(function: Callable[..., None], more_sizes: tuple[str, ...] = ()) -> Any:
     """``triton.jit`` for a kernel that is compiled once, whatever the length and the number of key heads."""
@@ -29,25 +34,52 @@ def kernel(function: Callable[..., None], more_sizes: tuple[str, ...] = ()) -> A
 
 
 def launch(function: Any, programs: int, config: LaunchConfig, *arguments: Any, **constants: Any) -> None:
-    """Run ``programs`` copies of a kernel. The grid has one axis, since the other two stop at 65,535.
+    """Run ``programs`` copies of a kernel. The grid has one axis, since the other two stop at 65,535."""
+    start, arguments = _prepare(function, programs, config, arguments, constants)
+    if (handler := _handler.get()) is None:
+        start(*arguments)
+    else:
+        handler(start, arguments)
+
+
+@contextlib.contextmanager
+def handled_by(handler: Callable[[Start, tuple[Any, ...]], None]) -> Iterator[None]:
+    """Leave it to ``handler(start, arguments)`` to make each launch, which it may repeat on like tensors."""
+    token = _handler.set(handler)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
+
+
+def _prepare(
+    function: Any, programs: int, config: LaunchConfig, arguments: tuple[Any, ...], constants: dict[str, Any]
+) -> tuple[Start, tuple[Any, ...]]:
+    """A function that starts the kernel, and its arguments.
 
     Triton makes the first launch of each binary. Later ones find it by Triton's own specialisation of the
     arguments, and skip its handling of options, module constants and profilers' metadata.
     """
-    if not (_KNOWN_TRITON and isinstance(function, triton.JITFunction)) or _is_profiled():
-        _launch_by_triton(function, programs, config, arguments, constants)
-        return
-    driver = triton.runtime.driver.active
-    device = driver.get_current_device()
-    bind = function.device_caches[device][-1]
-    bound, specialisation, options = bind(*arguments, **constants)
-    key = (function.fn, device, config, *specialisation, *options.items())
-    binary = _binaries.get(key)
-    if binary is None:
-        _binaries[key] = _launch_by_triton(function, programs, config, arguments, constants)
-        return
+    key = None
+    if _KNOWN_TRITON and isinstance(function, triton.JITFunction) and not is_profiled():
+        driver = triton.runtime.driver.active
+        device = driver.get_current_device()
+        bound, specialisation, options = function.device_caches[device][-1](*arguments, **constants)
+        key = (function.fn, device, config, *specialisation, *options.items())
+        if (binary := _binaries.get(key)) is not None:
+            return functools.partial(_launch_binary, binary, programs, driver, device), tuple(bound.values())
+
+    def start(*arguments: Any) -> None:
+        binary = _launch_by_triton(function, programs, config, arguments, constants)
+        if key is not None:
+            _binaries[key] = binary
+
+    return start, arguments
+
+
+def _launch_binary(binary: Any, programs: int, driver: Any, device: int, *arguments: Any) -> None:
     stream, no_hooks = driver.get_current_stream(device), (None, None, None)
-    binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, *no_hooks, *bound.values())
+    binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, *no_hooks, *arguments)
 
 
 def _launch_by_triton(
@@ -57,7 +89,7 @@ def _launch_by_triton(
     return function[(programs,)](*arguments, **constants, **options, enable_fp_fusion=True)
 
 
-def _is_profiled() -> bool:
+def is_profiled() -> bool:
     """Whether a launch hook is set: as a link in Triton's chain, or in place of the chain."""
     enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
