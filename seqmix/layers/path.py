@@ -26,6 +26,7 @@ class PaTHAttention(SoftmaxMixer):
     Args:
         w_rank: Rank of the projection to w. None makes it full.
         conv_size: Width of the short convolution on w.
+        recompute: True saves memory in training and False saves time; see `ops.path_attention`.
         options: Those of `SoftmaxMixer`. w and beta have `num_kv_heads` heads.
     """
 
@@ -34,9 +35,17 @@ class PaTHAttention(SoftmaxMixer):
     norm_names = ("maybe_q_norm", "maybe_k_norm")
 
     def __init__(
-        self, hidden_size: int, num_heads: int, *, w_rank: int | None = 32, conv_size: int = 3, **options: Any
+        self,
+        hidden_size: int,
+        num_heads: int,
+        *,
+        w_rank: int | None = 32,
+        conv_size: int = 3,
+        recompute: bool | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(hidden_size, num_heads, **options)
+        self.recompute = None if recompute is None else flag("recompute", recompute)
         factory, key_size = self.factory_kwargs(), self.k_proj.out_features
         self.w_proj: nn.Module
         if w_rank is None:
@@ -59,7 +68,9 @@ class PaTHAttention(SoftmaxMixer):
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         q, k, v, beta = heads["q"], heads["k"], heads["v"], heads["beta"]
         w = self.w_conv1d(heads["w"], context, unit_length=True)
-        return context.path_attention(q, k, v, w, beta, g=heads.get("g"), window=self.window)
+        return context.path_attention(
+            q, k, v, w, beta, g=heads.get("g"), window=self.window, recompute=self.recompute
+        )
 
 
 @register("path_fox")

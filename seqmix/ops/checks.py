@@ -7,7 +7,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from seqmix.ops.custom_op import is_plain_call
+from seqmix.ops.tracing import is_plain_call, is_readable
 from seqmix.ops.varlen import Varlen
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -108,7 +108,7 @@ def checked_boundaries(cu_seqlens: Tensor | Varlen | None, shapes: Shapes) -> Te
         raise ValueError(f"cu_seqlens must hold at least 2 boundaries, got {cu_seqlens.shape[0]}")
     if shapes["B"] != 1:
         raise ValueError(f"cu_seqlens needs a batch size of 1, one packed row, got {shapes['B']}")
-    if cu_seqlens.is_cuda or cu_seqlens.is_meta or torch.compiler.is_compiling():
+    if not is_readable(cu_seqlens):
         _assert_once(cu_seqlens, shapes["T"])
     else:
         _check_boundaries(cu_seqlens.tolist(), shapes["T"])

@@ -13,24 +13,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from seqmix.ops.backends import on_device
+from seqmix.ops.tracing import is_plain_call
 
 Result = TypeVar("Result")
-
-
-def is_plain_call(*arguments: Any) -> bool:
-    """Whether the tensors are ordinary ones, and nothing is tracing or intercepting what is done to them."""
-    if torch.compiler.is_compiling() or torch.overrides.has_torch_function(arguments):
-        return False
-    if torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
-        return False
-    # This also holds for meta and batched tensors, and for every tensor while a dispatch mode is active.
-    special = torch._C._dispatch_isTensorSubclassLike
-    # The memory of a lazily negated or zero tensor does not hold its values.
-    return not any(special(x) or x.is_neg() or x._is_zerotensor() for x in arguments if isinstance(x, Tensor))
-
-
-def needs_gradients(inputs: tuple[Tensor | None, ...]) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 def _has_tangent(x: Any) -> bool:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from seqmix.ops.checks import Shapes
+from seqmix.ops.tracing import is_readable
 
 # The most tokens a row that the decode kernels take in one call.
 MAX_DECODE_TOKENS = 16
@@ -165,10 +166,6 @@ class DecodeMetadata:
             if x is not None:
                 shapes.check(name, x, layout)
         return shapes
-
-
-def is_readable(x: Tensor) -> bool:
-    return x.device.type == "cpu"
 
 
 def _fields(state: Any) -> dict[str, Any]:

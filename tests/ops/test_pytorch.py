@@ -55,6 +55,20 @@ def test_a_hook_may_hand_back_saved_tensors_with_other_strides(case):
         assert_identical(case.run(inputs, upstream)[0], expected)
 
 
+@each_case(op=PATH, backend="triton", dtype=HALF, bounded=BOTH)
+def test_keeping_the_tree_changes_no_bit(case):
+    inputs, options = case.inputs(260), packing(case, 0, 100, 250)
+    expected, upstream = case.run(inputs, recompute=True, **options)
+    out = case.forward({name: x.requires_grad_() for name, x in inputs.items()}, recompute=False, **options)[
+        "out"
+    ]
+    for _ in range(2):  # The first backward must leave the tree as it was.
+        gradients = torch.autograd.grad(out, list(inputs.values()), upstream["out"], retain_graph=True)
+        assert_identical(
+            {"out": out} | {f"d{n}": dx for n, dx in zip(inputs, gradients, strict=True)}, expected
+        )
+
+
 @each_case(op=DELTA)
 @pytest.mark.parametrize("result", ["out", "state"])
 def test_a_loss_on_one_result_only(case, result):
@@ -232,6 +246,7 @@ def test_custom_ops_pass_opcheck(case):
             0.2,
             9 if case.bounded else None,
             False,
+            True,
             True,
         )
     else:

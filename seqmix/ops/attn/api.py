@@ -26,6 +26,7 @@ def path_attention(
     window: int | None = None,
     cu_seqlens: Tensor | Varlen | None = None,
     prune: bool | None = None,
+    recompute: bool | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Causal PaTH attention, or PaTH-FoX when ``g`` is given.
@@ -51,6 +52,8 @@ def path_attention(
             boundary are padding: whatever they hold, their output and gradients are 0.
         prune: Let the kernels skip keys that the gate has provably emptied, which together hold under
             ``e^-10`` of a query's weight. On by default for 16-bit input only.
+        recompute: Whether the kernels' backward carries the queries and keys again, to save the memory of
+            keeping them. The results are the same. By default it does on rows of over 4096 tokens.
         backend: ``"triton"`` (head sizes up to 128, no float64), ``"torch"``, ``"reference"``, or ``"auto"``
             for the fastest that applies.
 
@@ -59,7 +62,14 @@ def path_attention(
     """
     inputs = AttentionInputs(q, k, v, w, beta, g)
     inputs, options = checked(
-        "path_attention", Shapes(), inputs, scale=scale, window=window, cu_seqlens=cu_seqlens, prune=prune
+        "path_attention",
+        Shapes(),
+        inputs,
+        recompute=recompute,
+        scale=scale,
+        window=window,
+        cu_seqlens=cu_seqlens,
+        prune=prune,
     )
     return dispatch("path_attention", inputs, options, backend)
 

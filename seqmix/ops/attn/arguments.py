@@ -5,7 +5,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from seqmix.ops import checks
+from seqmix.ops.tracing import is_static
 from seqmix.ops.varlen import Varlen
+
+# Longer rows gain less by keeping PaTH's tree for the backward, and pay more memory for it.
+_LONGEST_KEPT = 4096
 
 
 class AttentionInputs(NamedTuple):
@@ -24,6 +28,7 @@ class AttentionOptions(NamedTuple):
     scale: float
     window: int | None
     prune: bool
+    recompute: bool
 
 
 def checked(
@@ -35,6 +40,7 @@ def checked(
     window: int | None = None,
     cu_seqlens: Tensor | Varlen | None = None,
     prune: bool | None = None,
+    recompute: bool | None = None,
 ) -> tuple[AttentionInputs, AttentionOptions]:
     """Check a call of ``op``, and fill in the defaults."""
     q, k, v = inputs.q, inputs.k, inputs.v
@@ -51,5 +57,9 @@ def checked(
     # By default only 16-bit input is pruned, whose rounding hides what pruning drops.
     prune = q.dtype.itemsize == 2 if prune is None else prune
     checks.check_flag("prune", prune)
-    options = AttentionOptions(checks.checked_scale(scale, shapes["K"]), checks.checked_window(window), prune)
+    if recompute is None:
+        recompute = op == "attention" or not is_static(shapes["T"]) or shapes["T"] > _LONGEST_KEPT
+    checks.check_flag("recompute", recompute)
+    scale, window = checks.checked_scale(scale, shapes["K"]), checks.checked_window(window)
+    options = AttentionOptions(scale, window, prune, recompute)
     return inputs._replace(cu_seqlens=checks.checked_boundaries(cu_seqlens, shapes)), options

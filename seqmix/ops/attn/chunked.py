@@ -27,6 +27,7 @@ from seqmix.ops.backends import no_autocast, working_dtype
 from seqmix.ops.chunks import CHUNK, NEVER, from_chunks, gate_sums, to_chunks, ut_transform
 from seqmix.ops.custom_op import present
 from seqmix.ops.isolation import isolated
+from seqmix.ops.tracing import is_readable
 
 
 class Leaves(NamedTuple):
@@ -66,7 +67,7 @@ def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
     cu_seqlens, length = inputs.cu_seqlens, inputs.q.shape[1]
     # No query sees further back than the longest document. Where reading that would stall a device or break a
     # graph, the row costs as much as one document of its length.
-    if cu_seqlens is not None and cu_seqlens.is_cpu and not torch.compiler.is_compiling():
+    if cu_seqlens is not None and is_readable(cu_seqlens):
         options = options._replace(window=min(options.window or length, max(int(cu_seqlens.diff().max()), 1)))
 
     def attend(**tensors: Tensor) -> Tensor:

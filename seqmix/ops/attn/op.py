@@ -11,7 +11,8 @@ from torch import Tensor
 
 from seqmix.ops.attn import chunked
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
-from seqmix.ops.custom_op import custom_op, needs_gradients
+from seqmix.ops.custom_op import custom_op
+from seqmix.ops.tracing import needs_gradients
 
 
 def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
@@ -34,7 +35,7 @@ def _(inputs: AttentionInputs, options: AttentionOptions, training: bool) -> lis
 
     out = inputs.v.new_empty(*inputs.q.shape[:3], inputs.v.shape[3])
     clean = [] if inputs.cu_seqlens is None else [x.new_empty(x.shape) for x in inputs[:3]]
-    return [out, *new_saved(inputs, training).flatten(), *clean]
+    return [out, *new_saved(inputs, options, training).flatten(), *clean]
 
 
 @custom_op("seqmix::path_attention_backward")

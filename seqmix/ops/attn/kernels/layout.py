@@ -9,6 +9,8 @@ The row is padded with zeros to an even number of chunks; ``padded`` is that len
 Plain attention carries nothing, so its tree has no products, and all its levels share one copy of the row.
 """
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -107,6 +109,19 @@ class Diagonal(NamedTuple):
     row_sum: Tensor  # [B * HQ, padded]
 
 
+def new_tree(like: Tensor, plan: Plan, *, reflects: bool) -> tuple[Tree, Diagonal]:
+    """``like`` has the dtype of v."""
+    formats, padded, size = plan.formats, plan.sizes.padded, plan.formats.key_size
+    rows = plan.tree_rows if reflects else padded
+    new = functools.partial(like.new_empty, dtype=formats.bounded)
+    products = new(plan.key_heads, 2 * plan.chunks, size, size) if reflects else None
+    row_stats = (like.new_empty(plan.query_heads, padded, dtype=torch.float32) for _ in range(2))
+    return (
+        Tree(new(plan.query_heads, rows, size), new(plan.key_heads, rows, size), products),
+        Diagonal(like.new_empty(plan.query_heads, padded, formats.chunk), *row_stats),
+    )
+
+
 def padded_length(length: int) -> int:
     return (length + _PADDING - 1) // _PADDING * _PADDING
 
@@ -115,7 +130,7 @@ def plan_for(q: Tensor, k: Tensor, v: Tensor) -> Plan:
     gpu = configs.gpu_of(q.device)
     formats = attention_formats(gpu, q.dtype, k.shape[-1], v.shape[-1])
     batch, length, heads, _ = k.shape
-    padded = padded_length(length)
+    padded = operator.index(padded_length(length))
     sizes = Sizes(length, padded, (padded // formats.chunk - 1).bit_length(), heads, q.shape[2] // heads)
     return Plan(batch, sizes, formats, path_configs(gpu, formats))
 

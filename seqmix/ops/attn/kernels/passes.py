@@ -1,6 +1,7 @@
 """The forward and backward passes of PaTH and of plain attention, as sequences of launches.
 
-The backward builds the tree again rather than keep it: it is several times the size of the inputs.
+PaTH's tree is several times the size of the inputs. With ``recompute`` the backward builds it again, and
+otherwise the forward keeps it.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from seqmix.ops.attn.kernels.chunk_forward import path_fwd_chunk
 from seqmix.ops.attn.kernels.configs import attention_formats, loads_dp_by_descriptor
 from seqmix.ops.attn.kernels.forward import LogitTerms, path_fwd
 from seqmix.ops.attn.kernels.gates import Gates, first_unpruned, gate_gradient, split_gates
-from seqmix.ops.attn.kernels.layout import Diagonal, Inputs, Tree, padded_length, plan_for
+from seqmix.ops.attn.kernels.layout import Diagonal, Inputs, Tree, new_tree, padded_length, plan_for
 from seqmix.ops.attn.kernels.preprocess import path_bwd_preprocess, path_fwd_preprocess
 from seqmix.ops.attn.kernels.reflections import Reflections, path_fwd_ut_transform
 from seqmix.ops.attn.kernels.tree import build_tree, leaf_gradients
@@ -33,17 +34,25 @@ class Saved(NamedTuple):
     exact_out: Tensor  # the output in float32; empty outside training
     max_norm: Tensor  # see scaling.py
     reflections: Reflections  # empty in plain attention
+    kept: tuple[Tree, Diagonal] | None
 
-    def flatten(self) -> list[Tensor]:
-        return [*self[:3], *self.reflections]
+    def flatten(self) -> list[Any]:
+        return [*self[:3], *self.reflections, *(x for part in self.kept or () for x in part)]
+
+    @classmethod
+    def unflatten(cls, tensors: list[Tensor]) -> "Saved":
+        lse, exact_out, max_norm, *rest = tensors
+        kept = (Tree(*rest[4:7]), Diagonal(*rest[7:])) if rest[4:] else None
+        return cls(lse, exact_out, max_norm, Reflections(*rest[:4]), kept)
 
 
-def new_saved(inputs: AttentionInputs, training: bool) -> Saved:
+def new_saved(inputs: AttentionInputs, options: AttentionOptions, training: bool) -> Saved:
     q, k, v, reflects = inputs.q, inputs.k, inputs.v, inputs.w is not None
     formats = attention_formats(configs.gpu_of(q.device), q.dtype, k.shape[-1], v.shape[-1])
     batch, length, heads, _ = k.shape
     documents = 1 if inputs.cu_seqlens is None else inputs.cu_seqlens.shape[0]
     tokens = batch * heads if reflects else 0, padded_length(length)
+    keeps = training and reflects and not options.recompute
     return Saved(
         q.new_empty(batch * q.shape[2], tokens[1], dtype=torch.float32),
         q.new_empty(batch if training else 0, length, q.shape[2], formats.value_size, dtype=torch.float32),
@@ -54,6 +63,7 @@ def new_saved(inputs: AttentionInputs, training: bool) -> Saved:
             q.new_empty(tokens, dtype=torch.float32),
             q.new_empty(*tokens, formats.chunk, dtype=formats.bounded),
         ),
+        new_tree(v, plan_for(q, k, v), reflects=True) if keeps else None,
     )
 
 
@@ -75,7 +85,7 @@ class PathCall:
 
     def forward(self, training: bool) -> list[Tensor]:
         """The output, ``Saved``, and for a packed row the clean q, k and v that the backward must get."""
-        plan, sizes, saved = self.plan, self.plan.sizes, new_saved(self.given, training)
+        plan, sizes, saved = self.plan, self.plan.sizes, new_saved(self.given, self.options, training)
         scales, w, beta = scaling.Scales(saved.max_norm, self.seq_idx), self.given.w, self.given.beta
         if w is not None and beta is not None:
             given = pad_aligned(w, plan.formats.key_size), pad_aligned(beta.float()), self.first
@@ -88,7 +98,8 @@ class PathCall:
         self._preprocess(path_fwd_preprocess, inputs, v, scales, *clean, K=plan.formats.key_size)
 
         gates = self._gates(scales)
-        tree, diagonal, terms = self._build(saved.reflections, scales, gates)
+        tree, diagonal = saved.kept or new_tree(self.v, plan, reflects=self.reflects)
+        terms = self._build(tree, diagonal, saved.reflections, scales, gates)
         out = self.v.new_empty(*self.q.shape[:3], plan.formats.value_size)
         descriptors = self._descriptors(tree.keys, self.v, terms.gates)
         tensors = tree, diagonal, terms, scales, *descriptors, out, saved.lse, saved.exact_out, int(training)
@@ -100,8 +111,12 @@ class PathCall:
         """The gradients of q, k and v, then in float32 those of any w, beta and g."""
         plan, sizes = self.plan, self.plan.sizes
         # A hook on saved tensors may have laid them out afresh.
-        lse, exact_out, max_norm, *rest = map(pad_aligned, tensors)
-        reflections, scales = Reflections(*rest), scaling.Scales(max_norm.clone(), self.seq_idx)
+        saved = Saved.unflatten([pad_aligned(x) for x in tensors])
+        lse, exact_out, scales = (
+            saved.lse,
+            saved.exact_out,
+            scaling.Scales(saved.max_norm.clone(), self.seq_idx),
+        )
         d_out, delta = pad_aligned(d_out, plan.formats.value_size), torch.empty_like(lse)
         clean = None if self.seq_idx is None else torch.empty_like(d_out)
         self._preprocess(path_bwd_preprocess, self.v, d_out, exact_out, self.first, scales, clean, delta)
@@ -110,8 +125,8 @@ class PathCall:
         gates = self._gates(scales)
         d_gates = None if gates is None else lse.new_zeros(plan.query_heads, sizes.levels + 1, sizes.padded)
         stats = RowStats(lse, delta, d_gates)
-        d_tree, d_diagonal, dv = self._tree_gradients(d_out, stats, reflections, scales, gates)
-        dq, dk, *of_reflections = self._leaf_gradients(reflections, scales, d_tree, d_diagonal)
+        d_tree, d_diagonal, dv = self._tree_gradients(d_out, stats, saved, scales, gates)
+        dq, dk, *of_reflections = self._leaf_gradients(saved.reflections, scales, d_tree, d_diagonal)
         gradients = [
             trim(dx, x.shape) for dx, x in zip((dq, dk, dv), self.given[:3], strict=True)
         ] + of_reflections
@@ -126,47 +141,44 @@ class PathCall:
         return split_gates(self.g, self.first, scales, self.options.scale, plan.sizes, plan.formats.chunk)
 
     def _build(
-        self, reflections: Reflections, scales: scaling.Scales, gates: Gates | None
-    ) -> tuple[Tree, Diagonal, LogitTerms]:
-        """Everything that attention reads, values aside."""
-        plan, sizes, size = self.plan, self.plan.sizes, self.plan.formats.key_size
-        rows = plan.tree_rows if self.reflects else sizes.padded
-        tree = Tree(
-            reflections.w.new_empty(plan.query_heads, rows, size),
-            reflections.w.new_empty(plan.key_heads, rows, size),
-            reflections.w.new_empty(plan.key_heads, 2 * plan.chunks, size, size) if self.reflects else None,
-        )
-        diagonal = Diagonal(
-            self.v.new_empty(plan.query_heads, sizes.padded, plan.formats.chunk),
-            scales.max_norm.new_empty(plan.query_heads, sizes.padded),
-            scales.max_norm.new_empty(plan.query_heads, sizes.padded),
-        )
+        self,
+        tree: Tree,
+        diagonal: Diagonal,
+        reflections: Reflections,
+        scales: scaling.Scales,
+        gates: Gates | None,
+    ) -> LogitTerms:
+        """Fill ``tree`` and ``diagonal``. With the result, they are all that attention reads besides v."""
+        plan, sizes = self.plan, self.plan.sizes
         inputs = Inputs(self.q, self.k, self.first)
         arguments = scales, gates, tree, diagonal, self.options.scale, *sizes
         if self.reflects:
             self._by_chunk(path_fwd_chunk, plan.configs.fwd_chunk, inputs, reflections, *arguments)
         else:
             self._by_chunk(plain.attn_fwd_chunk, plan.configs.plain, inputs, *arguments)
+        terms = self._logit_terms(scales, gates)
+        if self.reflects:
+            build_tree(tree, terms.first_key, plan)
+        return terms
 
+    def _logit_terms(self, scales: scaling.Scales, gates: Gates | None) -> LogitTerms:
+        """Pruning reads a bound that the chunk kernel has left in ``scales``."""
         first_key = None
         if gates is not None and self.options.prune:
-            first_key = first_unpruned(gates, scales, sizes)
+            first_key = first_unpruned(gates, scales, self.plan.sizes)
         elif self.first is not None:
-            first_key = self.first.repeat(plan.query_heads, 1) if gates is None else gates.first
-        if self.reflects:
-            build_tree(tree, first_key, plan)
-        return tree, diagonal, LogitTerms(first_key, None if gates is None else gates.split)
+            first_key = self.first.repeat(self.plan.query_heads, 1) if gates is None else gates.first
+        return LogitTerms(first_key, None if gates is None else gates.split)
 
     def _tree_gradients(
-        self,
-        d_out: Tensor,
-        stats: RowStats,
-        reflections: Reflections,
-        scales: scaling.Scales,
-        gates: Gates | None,
+        self, d_out: Tensor, stats: RowStats, saved: Saved, scales: scaling.Scales, gates: Gates | None
     ) -> tuple[Tree, Tensor, Tensor]:
-        """The gradients of the tree, of the logits within chunks, and of v. The tree lives only this long."""
-        tree, diagonal, terms = self._build(reflections, scales, gates)
+        """The gradients of the tree, of the logits within chunks, and of v. A rebuilt tree ends here."""
+        if saved.kept is None:
+            tree, diagonal = new_tree(self.v, self.plan, reflects=self.reflects)
+            terms = self._build(tree, diagonal, saved.reflections, scales, gates)
+        else:
+            (tree, diagonal), terms = saved.kept, self._logit_terms(scales, gates)
         first_key, query_end = terms.first_key, None
         if first_key is not None:
             keys = torch.arange(first_key.shape[1], dtype=torch.int32, device=first_key.device)
@@ -176,7 +188,9 @@ class PathCall:
         d_tree, d_diagonal, dv = self._attend_backward(tree, diagonal, terms, scales, query_end, d_out, stats)
         del diagonal, terms
         if self.reflects:
-            d_tree = leaf_gradients(tree, d_tree, first_key, query_end, self.plan)
+            d_tree = leaf_gradients(
+                tree, d_tree, first_key, query_end, self.plan, is_kept=saved.kept is not None
+            )
         return d_tree, d_diagonal, dv
 
     def _leaf_gradients(

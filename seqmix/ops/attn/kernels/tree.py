@@ -204,17 +204,18 @@ def path_bwd_join(
 
 
 def leaf_gradients(
-    tree: Tree, d_tree: Tree, first_key: Tensor | None, query_end: Tensor | None, plan: Plan
+    tree: Tree, d_tree: Tree, first_key: Tensor | None, query_end: Tensor | None, plan: Plan, *, is_kept: bool
 ) -> Tree:
     """``d_tree`` with ``[B * H, chunks, K, K]`` for its products: the gradients of those of the leaves.
 
-    They overwrite the products of the tree's upper levels, which lowers the peak of memory.
+    Unless the tree ``is_kept``, they overwrite its upper levels' products, which lowers the peak of memory.
     """
+    assert tree.products is not None
     sizes, size, config = plan.sizes, plan.formats.key_size, plan.configs.bwd_join
     d_tree = d_tree._replace(products=d_tree.keys.new_zeros(plan.key_heads, 2, size, size))
     for level in reversed(range(sizes.levels - 1)):
         halves, dtype = plan.chunks >> level, d_tree.keys.dtype
-        if level == 0 and tree.products is not None and tree.products.itemsize == dtype.itemsize:
+        if level == 0 and not is_kept and tree.products.itemsize == dtype.itemsize:
             d_products = tree.products.view(dtype)[:, halves:]
         else:
             d_products = d_tree.keys.new_empty(plan.key_heads, halves, size, size)
