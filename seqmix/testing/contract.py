@@ -19,6 +19,7 @@ _PLAIN_LAWS: tuple[Law, ...] = (
     sequences.reach,
     sequences.packing,
     sequences.padding,
+    sequences.isolation,
     sequences.layouts,
     sequences.lengths,
     sequences.head_sizes,

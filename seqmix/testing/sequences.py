@@ -1,5 +1,6 @@
 """The laws about which tokens a result may depend on. They cover the output and every gradient."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -115,6 +116,28 @@ def check_masked(
         assert_same(masked, outcome(layer, x, unpadded), budget)
         require(not masked["output"][~real].any(), "the padding's output is not 0")
         require(not masked["x"][~real].any(), "the padding's gradient is not 0")
+
+
+def isolation(subject: Subject) -> None:
+    """NaN, inf or an overflow in one row or document shows there, and changes nothing in the others."""
+    for dtype, value in ((torch.float64, NAN), (torch.float64, -math.inf), (torch.float16, 6e4)):
+        layer = subject.build(dtype=dtype)
+        x = tokens(layer, 3, 12)
+        spoilt = x.clone()
+        spoilt[1, 5] = value
+        mask, bounds = torch.ones(3, 12, device=x.device), torch.arange(0, 37, 12, device=x.device)
+        for name, argument in (("attention_mask", mask), ("cu_seqlens", bounds)):
+            if dtype == torch.float16 and name == "cu_seqlens" and not layer.unpad:
+                continue  # The overflow may come inside its own `mix`, where nothing can keep it in.
+            shape = x.shape if name == "attention_mask" else (1, 36, -1)
+            actual, expected = (outcome(layer, x.view(shape), None, **{name: argument}) for x in (spoilt, x))
+            with case(f"{value} in {dtype} and {name}"):
+                shows = not actual["output"].view_as(x)[1, 5].isfinite().all()
+                require(shows or dtype == torch.float16, "the token's own output is finite")
+                others = (
+                    {key: y[key].view_as(x)[::2] for key in ("output", "x")} for y in (actual, expected)
+                )
+                assert_same(next(others), next(others), 1e-9 if dtype == torch.float64 else 2**-10)
 
 
 def layouts(subject: Subject) -> None:

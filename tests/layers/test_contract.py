@@ -85,6 +85,8 @@ CountsFromTheCall = spoiled(lambda self, y: y + torch.arange(y.shape[1], device=
         ("reach", SeesOneToken, "an earlier token gets no gradient"),
         ("packing", IgnoresBoundaries, r"the output is off by .* with cu_seqlens=\[0, 5, 9\]"),
         ("padding", IgnoresBoundaries, r"the output is off by .* with attention_mask=\[\[1, 0"),
+        ("isolation", spoiled(lambda self, y: y + 0 * y.sum(0)), "off by nan.* attention_mask"),
+        ("isolation", spoiled(lambda self, y: y.nan_to_num()), "own output is finite"),
         ("layouts", AssumesContiguousInput, "RuntimeError: view size"),
         ("lengths", differs_from_reference(lambda y: y.shape[1] == 65), "with 65 tokens"),
         ("head_sizes", differs_from_reference(lambda y: y.shape[3] == 17), "'head_v_dim': 17"),
