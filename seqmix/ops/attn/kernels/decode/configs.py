@@ -35,7 +35,7 @@ def _table(gpu: Gpu, dtype: torch.dtype, is_wide: bool) -> DecodeConfigs:
         rows=LaunchConfig(1),
         tail=LaunchConfig(1, loop_tile=4),
         attend=LaunchConfig(4, 3, 16, 64),
-        attend_many=LaunchConfig(4, 3 if is_large else 2, 64, 64),
+        attend_many=LaunchConfig(4, 3, 64, 64) if is_large else LaunchConfig(4, 2, 64, 32),
         combine=LaunchConfig(1, loop_tile=8),
         gates=LaunchConfig(8, loop_tile=2048),
         fold=LaunchConfig(8),
