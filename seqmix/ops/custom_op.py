@@ -1,7 +1,7 @@
 """Custom ops that plain eager calls reach without the dispatcher.
 
-Compilers, fake tensors, tensor subclasses and modes need to see an op as one registered unit. Nothing else
-does, and the dispatcher's layers of Python take about as long as an op's own host code.
+Compilers, fake tensors, tensor subclasses, modes and the profiler need to see an op as one registered unit.
+Nothing else does, and the dispatcher's layers of Python take about as long as an op's own host code.
 """
 
 import inspect
@@ -11,9 +11,11 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+from torch.utils.flop_counter import register_flop_formula
 
 from seqmix.ops.backends import on_device
-from seqmix.ops.tracing import is_plain_call
+from seqmix.ops.tracing import is_plain_call, is_transformed
 
 Result = TypeVar("Result")
 
@@ -26,13 +28,14 @@ class Op(Generic[Result]):
     """``torch.library.custom_op`` for a ``function(inputs, options, ...)`` that changes no argument.
 
     ``inputs`` is a named tuple of tensors and ``options`` one of plain values. The registered op takes the
-    fields of both, so a new field reaches the kernels with no change here or in any ``op.py``.
+    fields of both, so a new field reaches the kernels with no change here or in any ``op.py``. If
+    ``function`` ``launches`` kernels, it is replayed from a plan.
     """
 
-    def __init__(self, name: str, function: Callable[..., Result]) -> None:
+    def __init__(self, name: str, function: Callable[..., Result], *, launches: bool = True) -> None:
         signature = inspect.signature(function)
         inputs, options, *others = signature.parameters.values()
-        self._name, self._function = name, function
+        self._name, self._function, self._launches = name, function, launches
         self._inputs, self._options = inputs.annotation, options.annotation
         fields = [
             inspect.Parameter(field, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
@@ -43,10 +46,20 @@ class Op(Generic[Result]):
         flat.__signature__ = signature.replace(parameters=[*fields, *others])
         self._arguments = list(flat.__signature__.parameters)
         self._registered = torch.library.custom_op(name, flat, mutates_args=())
+        self._registered.register_vmap(lambda info, dims, *arguments: self._vmap(info, dims, arguments))
         self._recorded: Callable[..., Result] | None = None
+        self._transformed = self._for_transforms(lambda *_: None, self._refuse_derivative)
 
     def register_fake(self, function: Callable[..., Result]) -> None:
         self._registered.register_fake(lambda *arguments: function(*self._grouped(arguments)))
+
+    def register_flops(self, formula: Callable[..., int], factor: float = 1) -> None:
+        """``FlopCounterMode`` counts ``factor * formula(inputs, options, ...)`` for a call."""
+        namespace, name = self._name.split("::")
+
+        @register_flop_formula(getattr(getattr(torch.ops, namespace), name), get_raw=True)
+        def _(*arguments: Any, **unused: Any) -> int:
+            return torch.sym_int(factor * formula(*self._grouped(arguments)))
 
     def register_autograd(self, backward: Callable[..., Any], *, setup_context: Callable[..., None]) -> None:
         """``setup_context(ctx, inputs, output, ...)`` saves tensors, and ``ctx.options`` is set for it.
@@ -68,9 +81,8 @@ class Op(Generic[Result]):
             return tuple(output) if isinstance(output, list) else output
 
         self._registered.register_autograd(differentiate, setup_context=save)
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
-        function: Any = type(self._name.replace("::", "_"), (torch.autograd.Function,), methods)
-        self._recorded = function.apply
+        self._recorded = self._autograd_function(forward=forward, backward=differentiate)
+        self._transformed = self._for_transforms(save, differentiate)
 
     def register_backward_op(self, backward: "Op[list[Tensor]]") -> None:
         """For an op that saves only its inputs. ``backward(inputs, options, d_out)`` differentiates it."""
@@ -89,16 +101,61 @@ class Op(Generic[Result]):
         if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):  # It would be dropped.
             raise NotImplementedError(f"{self._name} has no forward-mode derivative; use backend='reference'")
         if not is_plain_call(*arguments):
-            return self._registered(*arguments)
+            return (self._transformed if is_transformed() else self._registered)(*arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             return (self._recorded or self._registered)(*arguments)
         return self._run(inputs, options, *others)
 
     def _run(self, inputs: tuple[Any, ...], options: tuple[Any, ...], *others: Any) -> Result:
+        if not self._launches:
+            return self._function(inputs, options, *others)
         from seqmix.ops.kernels import replay
 
         with on_device(inputs[0].device):
             return replay.run(self._function, inputs, options, *others)
+
+    def _for_transforms(self, save: Callable[..., None], differentiate: Callable[..., Any]) -> Any:
+        """The op as ``torch.func`` takes it: its arguments flat, and its context set up apart."""
+
+        def forward(structure: Any, *leaves: Any) -> Any:
+            output = self._registered(*tree_unflatten(leaves, structure))
+            return tuple(output) if isinstance(output, list) else output
+
+        def vmap(info: Any, dims: tuple[Any, ...], structure: Any, *leaves: Any) -> tuple[Any, int]:
+            output, dim = self._vmap(info, *(tree_unflatten(x, structure) for x in (dims[1:], leaves)))
+            return tuple(output) if isinstance(output, list) else output, dim
+
+        apply = self._autograd_function(
+            forward=forward,
+            setup_context=lambda ctx, inputs, output: save(ctx, inputs[1:], output),
+            backward=lambda ctx, *d_outputs: (None, *differentiate(ctx, *d_outputs)),
+            vmap=vmap,
+        )
+
+        def transformed(*arguments: Any) -> Any:
+            leaves, structure = tree_flatten(arguments)
+            return apply(structure, *leaves)
+
+        return transformed
+
+    def _vmap(self, info: Any, dims: Any, arguments: tuple[Any, ...]) -> tuple[Any, int]:
+        """One call for each element of the batch."""
+
+        def call(index: int) -> Result:
+            element = tree_map(lambda x, dim: x if dim is None else x.select(dim, index), arguments, dims)
+            return self(*self._grouped(element))
+
+        return tree_map(lambda *xs: torch.stack(xs), *map(call, range(info.batch_size))), 0
+
+    def _refuse_derivative(self, *unused: Any) -> None:
+        raise RuntimeError(
+            f"{self._name} has no autograd formula; use backend='torch' for second derivatives"
+        )
+
+    def _autograd_function(self, **methods: Callable[..., Any]) -> Any:
+        static = {name: staticmethod(method) for name, method in methods.items()}
+        function: Any = type(self._name.replace("::", "_"), (torch.autograd.Function,), static)
+        return function.apply
 
     def _grouped(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         tensors = len(self._inputs._fields)

@@ -5,13 +5,13 @@ logit[i, j] = scale * k_j' H_{j+1} ... H_i q_i + (g_{j+1} + ... + g_i),    H_t =
 
 from torch import Tensor
 
-from seqmix.ops.attn import chunked, op, reference, sdpa
+from seqmix.ops.attn import op, reference, sdpa
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions, checked
 from seqmix.ops.backends import resolve_backend_for
 from seqmix.ops.checks import Shapes
 from seqmix.ops.varlen import Varlen
 
-_BACKENDS = {"reference": reference.attention, "torch": chunked.attention, "triton": op.attention}
+_BACKENDS = {"reference": reference.attention, "torch": op.torch_attention, "triton": op.attention}
 
 
 def path_attention(

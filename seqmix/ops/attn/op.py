@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqmix.ops.any_length import for_any_length
 from seqmix.ops.attn import chunked
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
 from seqmix.ops.custom_op import custom_op
@@ -19,6 +20,13 @@ def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
     if inputs.q.numel() == 0:
         return chunked.attention(inputs, options)
     return forward(inputs, options, needs_gradients(inputs))[0]
+
+
+def _new_output(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
+    return inputs.v.new_empty(*inputs.q.shape[:3], inputs.v.shape[3])
+
+
+torch_attention = for_any_length("seqmix::path_attention_torch", chunked.attention, _new_output)
 
 
 @custom_op("seqmix::path_attention")
@@ -33,9 +41,8 @@ def forward(inputs: AttentionInputs, options: AttentionOptions, training: bool) 
 def _(inputs: AttentionInputs, options: AttentionOptions, training: bool) -> list[Tensor]:
     from seqmix.ops.attn.kernels.passes import new_saved
 
-    out = inputs.v.new_empty(*inputs.q.shape[:3], inputs.v.shape[3])
     clean = [] if inputs.cu_seqlens is None else [x.new_empty(x.shape) for x in inputs[:3]]
-    return [out, *new_saved(inputs, options, training).flatten(), *clean]
+    return [_new_output(inputs, options), *new_saved(inputs, options, training).flatten(), *clean]
 
 
 @custom_op("seqmix::path_attention_backward")
@@ -80,4 +87,16 @@ def _differentiate(ctx: Any, d_out: Tensor | None, *unused: Tensor | None) -> di
     return dict(zip(names, backward(inputs, ctx.options, ctx.reflects, saved, d_out), strict=True))
 
 
+def _flops(inputs: AttentionInputs, options: AttentionOptions, reflects: bool) -> int:
+    """Those of the visible pairs, and PaTH's in chunks of 64. A packed row counts as one document."""
+    (batch, length, query_heads, size), (_, _, heads, value_size) = inputs.q.shape, inputs.v.shape
+    reach = torch.sym_min(length, options.window or length)
+    products = query_heads * (length * reach - reach * (reach - 1) // 2) * (size + value_size)
+    if reflects:
+        products += length * size * (heads * (4 * 64 + size) + query_heads * 2 * 64)
+    return 2 * batch * products
+
+
 forward.register_autograd(_differentiate, setup_context=_save)
+forward.register_flops(lambda inputs, options, _: _flops(inputs, options, inputs.w is not None))
+backward.register_flops(lambda inputs, options, reflects, *_: _flops(inputs, options, reflects), 2.5)

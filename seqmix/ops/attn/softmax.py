@@ -72,7 +72,7 @@ def _tile_logits(
 ) -> Tensor:
     logits = queries[..., start : start + _TILE, :] @ keys.mT
     if key_bias is not None:
-        logits += key_bias.mT
+        logits = logits + key_bias.mT
     if visibility.query_seq_idx is not None:
         visibility = visibility._replace(query_seq_idx=visibility.query_seq_idx[..., start:, :])
     return hide_keys_(logits, visibility, keys.shape[-2] + start)
@@ -81,9 +81,10 @@ def _tile_logits(
 class _TiledAttention(torch.autograd.Function):
     """Keeps no weights between the passes: the backward recomputes them from ``lse``."""
 
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(
-        ctx: Any,
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
@@ -93,27 +94,30 @@ class _TiledAttention(torch.autograd.Function):
         key_seq_idx: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         visibility = Visibility(window, query_seq_idx, key_seq_idx)
-        out = queries.new_empty(*queries.shape[:-1], values.shape[-1])
-        lse = queries.new_empty(*queries.shape[:-1], 1)
-        for start in range(0, queries.shape[-2], _TILE):
-            rows = (..., slice(start, start + _TILE), slice(None))
-            out[rows], lse[rows] = average(_tile_logits(queries, keys, key_bias, visibility, start), values)
-        ctx.save_for_backward(queries, keys, values, key_bias, out, lse, query_seq_idx, key_seq_idx)
-        ctx.window = window
-        return out, lse
+        starts = range(0, queries.shape[-2], _TILE)
+        tiles = [
+            average(_tile_logits(queries, keys, key_bias, visibility, start), values) for start in starts
+        ]
+        return torch.cat([tile.out for tile in tiles], -2), torch.cat([tile.lse for tile in tiles], -2)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        *tensors, ctx.window, query_seq_idx, key_seq_idx = inputs
+        ctx.save_for_backward(*tensors, *output, query_seq_idx, key_seq_idx)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, key_bias, out, lse, *seq_idx = ctx.saved_tensors
         visibility = Visibility(ctx.window, *seq_idx)
-        dqueries, dkeys, dvalues = torch.empty_like(queries), torch.zeros_like(keys), torch.zeros_like(values)
-        dbias = None if key_bias is None else torch.zeros_like(key_bias)
         shift = dlse - (dout * out).sum(-1, keepdim=True)
+        # Under vmap, `shift` has the batch if any tensor does, and so do these.
+        dqueries, dkeys, dvalues = (shift.new_zeros(x.shape) for x in (queries, keys, values))
+        dbias = None if key_bias is None else shift.new_zeros(key_bias.shape)
         with no_autocast(queries.device):
             for start in range(0, queries.shape[-2], _TILE):
                 rows = (..., slice(start, start + _TILE), slice(None))
                 weights = exp_(_tile_logits(queries, keys, key_bias, visibility, start).sub_(lse[rows]))
-                dlogits = (dout[rows] @ values.mT).add_(shift[rows]).mul_(weights)
+                dlogits = (dout[rows] @ values.mT + shift[rows]).mul_(weights)
                 dqueries[rows] = dlogits @ keys
                 dkeys += (dlogits.mT @ queries[rows]).sum_to_size(keys.shape)
                 dvalues += (weights.mT @ dout[rows]).sum_to_size(values.shape)

@@ -26,4 +26,10 @@ def backward(inputs: ConvInputs, options: ConvOptions, d_out: Tensor) -> list[Te
     return passes.ConvolutionCall(inputs, options).backward(d_out)
 
 
+def _flops(inputs: ConvInputs, *unused: object) -> int:
+    return 2 * inputs.x.numel() * inputs.weight.shape[-1]
+
+
 forward.register_backward_op(backward)
+forward.register_flops(_flops)
+backward.register_flops(_flops, 2)

@@ -31,7 +31,7 @@ def _convolve_documents(x: Tensor, weight: Tensor, cu_seqlens: Tensor) -> Tensor
     tokens = torch.arange(length, device=x.device)
     real = (tokens < cu_seqlens[-1])[:, None]
     slots = tokens + gap * torch.searchsorted(cu_seqlens[1:].long().contiguous(), tokens, right=True)
-    spaced = x.new_zeros(1, length + gap * len(cu_seqlens), x.shape[2])
+    spaced = x.new_zeros(1, length + gap * cu_seqlens.shape[0], x.shape[2])
     y = _convolve(spaced.index_copy(1, slots + gap, torch.where(real, x, 0)), weight)
     return torch.where(real, y.index_select(1, slots), 0)
 

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from seqmix.ops.backends import resolve_backend_for
 from seqmix.ops.checks import Shapes
-from seqmix.ops.delta import chunked, op, reference
+from seqmix.ops.delta import op, reference
 from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions, checked
 from seqmix.ops.varlen import Varlen
 
-_BACKENDS = {"reference": reference.delta_rule, "torch": chunked.delta_rule, "triton": op.delta_rule}
+_BACKENDS = {"reference": reference.delta_rule, "torch": op.torch_delta_rule, "triton": op.delta_rule}
 
 
 def delta_rule(

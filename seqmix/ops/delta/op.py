@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqmix.ops.any_length import for_any_length
+from seqmix.ops.backends import working_dtype
 from seqmix.ops.custom_op import custom_op, present
 from seqmix.ops.delta import chunked
 from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions, sequence_count
@@ -19,24 +21,38 @@ def delta_rule(inputs: DeltaInputs, options: DeltaOptions) -> tuple[Tensor, Tens
     return forward(inputs, options)[:2]
 
 
+def _new_outputs(inputs: DeltaInputs, options: DeltaOptions) -> tuple[Tensor, Tensor]:
+    k, v = inputs.k, inputs.v
+    shape = (
+        (sequence_count(inputs), v.shape[2], k.shape[3], v.shape[3]) if options.output_final_state else (0,)
+    )
+    return v.new_empty(v.shape), v.new_empty(shape, dtype=working_dtype(v.dtype))
+
+
+def _torch_delta_rule(inputs: DeltaInputs, options: DeltaOptions) -> tuple[Tensor, Tensor]:
+    out, state = chunked.delta_rule(inputs, options)
+    return out, state if options.output_final_state else out.new_empty(0, dtype=working_dtype(out.dtype))
+
+
+torch_delta_rule = for_any_length("seqmix::delta_rule_torch", _torch_delta_rule, _new_outputs)
+
+
 @custom_op("seqmix::delta_rule")
 def forward(
     inputs: DeltaInputs, options: DeltaOptions
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output and the final state, followed by what the backward needs."""
-    from seqmix.ops.delta.kernels.passes import DeltaCall
+    from seqmix.ops.delta.kernels.passes import DeltaCall, new_saved
 
-    return DeltaCall(inputs, options).forward()
+    saved = new_saved(inputs)
+    return *DeltaCall(inputs, options).forward(*saved), *saved
 
 
 @forward.register_fake
 def _(inputs: DeltaInputs, options: DeltaOptions) -> Any:
     from seqmix.ops.delta.kernels.passes import new_saved
 
-    k, v = inputs.k, inputs.v
-    shape = sequence_count(inputs), v.shape[2], k.shape[3], v.shape[3]
-    state = v.new_empty(shape if options.output_final_state else (0,), dtype=torch.float32)
-    return v.new_empty(v.shape), state, *new_saved(k, v, inputs.cu_seqlens)
+    return *_new_outputs(inputs, options), *new_saved(inputs)
 
 
 @custom_op("seqmix::delta_rule_backward")
@@ -70,4 +86,12 @@ def _differentiate(
     return dict(zip(present(inputs), gradients, strict=True))
 
 
+def _flops(inputs: DeltaInputs, *unused: Any) -> int:
+    """Those of the lines at the head of chunked.py, in chunks of 64."""
+    key_size, value_size = inputs.k.shape[3], inputs.v.shape[3]
+    return 2 * inputs.beta.numel() * (3 * key_size * value_size + 2 * 64 * (key_size + value_size))
+
+
 forward.register_autograd(_differentiate, setup_context=_save)
+forward.register_flops(_flops)
+backward.register_flops(_flops, 2)

@@ -73,7 +73,8 @@ def _layout(x: Any, slots: Slots) -> Any:
 
 def _record(plan: _Plan, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
     # The same tensor may be given twice in this call, and not in the next.
-    arguments, given = tree_map_only(Tensor, Tensor.detach, arguments), []
+    arguments = tree_map_only(Tensor, Tensor.detach, arguments)
+    given: Slots = []
     _layout(arguments, given)
     with _Recorder(given) as recorder, launch.handled_by(recorder.launch):
         result = function(*arguments)
@@ -88,7 +89,7 @@ def _record(plan: _Plan, function: Callable[..., Result], arguments: tuple[Any, 
 class _Recorder(TorchDispatchMode):
     """Notes each launch and each torch operation. It keeps no tensor alive."""
 
-    def __init__(self, given: list[Tensor]) -> None:
+    def __init__(self, given: Slots) -> None:
         super().__init__()
         self.steps: list[_Step] = []
         self.last_use: dict[int, int] = {}
@@ -102,7 +103,7 @@ class _Recorder(TorchDispatchMode):
         if not isinstance(result, Tensor) or any(isinstance(x, Tensor) for x in tree_leaves(keywords)):
             raise NotImplementedError(f"a pass cannot record {function}")
         if function in _ALLOCATIONS:
-            layout = {"dtype": result.dtype, "device": result.device}
+            layout: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
             self._add(functools.partial(torch.empty_strided, result.shape, result.stride(), **layout), ())
         else:
             self._add(functools.partial(function, **keywords), arguments)

@@ -53,27 +53,28 @@ class Scanned(NamedTuple):
     f: Tensor  # [B, T, HV, V] F
 
 
-def new_saved(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, ...]:
-    """Room for what the backward needs: ``Chunks``, their indices, and the parts' summaries."""
-    gpu = configs.gpu_of(k.device)
-    return _new_saved(gpu, formats_for(gpu, k.dtype, k.shape[-1], v.shape[-1]), v, cu_seqlens)
+def new_saved(inputs: DeltaInputs) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Room for what the backward needs: ``Chunks``, with any summaries after its factors, and their indices.
 
-
-def _new_saved(
-    gpu: Gpu, formats: Formats, v: Tensor, cu_seqlens: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    (batch, length, heads, _), chunk = v.shape, formats.chunk
-    sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    slots = slot_count(batch, length, cu_seqlens, chunk)
-    parts = part_count(gpu, formats, batch * length, sequences, heads)
-    summary = formats.key_size, formats.value_size + formats.key_size
+    They are held as rows, since a symbolic size that could be 0 or 1 would tie a compiled graph to its value.
+    """
+    k, v, gpu = inputs.k, inputs.v, configs.gpu_of(inputs.k.device)
+    formats = formats_for(gpu, k.dtype, k.shape[-1], v.shape[-1])
+    (slots, parts), heads, chunk = _slots_and_parts(inputs, gpu, formats), v.shape[2], formats.chunk
+    summary = formats.key_size * (formats.value_size + formats.key_size) // chunk
+    float_rows = heads * (slots * FACTORS.value + sequence_count(inputs) * parts * summary)
     return (
-        v.new_empty((slots, heads, chunk, chunk), dtype=formats.bounded),
-        v.new_empty((slots, heads, chunk, chunk), dtype=formats.unbounded),
-        v.new_empty((slots, heads, FACTORS.value, chunk), dtype=torch.float32),
-        v.new_empty((0 if cu_seqlens is None else slots, 2), dtype=torch.int32),
-        v.new_empty((sequences, parts if parts > 1 else 0, heads, *summary), dtype=torch.float32),
+        v.new_empty((slots * heads * chunk, chunk), dtype=formats.bounded),
+        v.new_empty((slots * heads * chunk, chunk), dtype=formats.unbounded),
+        v.new_empty((float_rows, chunk), dtype=torch.float32),
+        v.new_empty(0 if inputs.cu_seqlens is None else 2 * slots, dtype=torch.int32),
     )
+
+
+def _slots_and_parts(inputs: DeltaInputs, gpu: Gpu, formats: Formats) -> tuple[int, int]:
+    batch, length, heads, _ = inputs.v.shape
+    slots = slot_count(batch, length, inputs.cu_seqlens, formats.chunk)
+    return slots, part_count(gpu, formats, batch * length, sequence_count(inputs), heads)
 
 
 class DeltaCall:
@@ -84,7 +85,7 @@ class DeltaCall:
         self.given = Inputs(q, k, v, beta, g)
         self.scale, self.normalize = options.scale, options.normalize_qk
         self.output_final_state = options.output_final_state
-        self.gpu = gpu = configs.gpu_of(q.device)
+        gpu = configs.gpu_of(q.device)
         (_, length, heads, value_size), (_, _, key_heads, key_size) = v.shape, k.shape
         formats = formats_for(gpu, q.dtype, key_size, value_size)
         if q.dtype == torch.float32 and not options.allow_tf32:
@@ -96,6 +97,7 @@ class DeltaCall:
 
         self.cu_seqlens = None if cu_seqlens is None else pad_aligned(cu_seqlens.int())
         self.sequences = sequence_count(inputs)
+        self.slots, self.parts = _slots_and_parts(inputs, gpu, formats)
         self.inputs = Inputs(
             pad_aligned(q, formats.key_size),
             pad_aligned(k, formats.key_size),
@@ -105,9 +107,8 @@ class DeltaCall:
         )
         self.initial = self._as_state(initial_state)
 
-    def forward(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """The output and the final state, followed by ``new_saved``."""
-        saved = _new_saved(self.gpu, self.formats, self.given.v, self.cu_seqlens)
+    def forward(self, *saved: Tensor) -> tuple[Tensor, Tensor]:
+        """The output and the final state. ``saved``, from ``new_saved``, is filled."""
         chunks, chunk_indices, summaries = self._unpack(saved)
         q, k, v, beta, g = self.inputs
         out = torch.empty_like(v)
@@ -115,7 +116,7 @@ class DeltaCall:
             prepare_chunk_indices(self.cu_seqlens, saved[3], self.sizes.length, self.formats.chunk)
         launch(
             delta_fwd_chunk,
-            chunks.factors.shape[0] * self.sizes.heads,
+            self.slots * self.sizes.heads,
             self.configs.fwd_chunk,
             *(
                 q,
@@ -132,20 +133,20 @@ class DeltaCall:
             CHUNK=self.formats.chunk,
             **self.constants,
         )
-        parts = max(summaries.shape[1], 1)
+        parts = max(self.parts, 1)
         if parts > 1:
             self._scan(chunks, parts, None, final=summaries)
         final = self._new_states(parts) if self.output_final_state else None
         self._scan(chunks, parts, self._chain(summaries, self.initial), final=final, out=out)
         final = beta.new_empty(0) if final is None else self._one_part(final, parts, parts - 1)
-        return trim(out, self.given.v.shape), final, *saved
+        return trim(out, self.given.v.shape), final
 
     def backward(self, d_out: Tensor, d_final: Tensor | None, *saved: Tensor) -> list[Tensor]:
         """The gradients of q, k, v, beta and, of g and the initial state, those that were given."""
         # A hook on saved tensors may have laid them out afresh.
         chunks, chunk_indices, summaries = self._unpack(tuple(map(pad_aligned, saved)))
         (q, k, v, beta, g), formats, heads = self.inputs, self.formats, self.sizes.heads
-        d_out, slots = pad_aligned(d_out, formats.value_size), chunks.factors.shape[0]
+        d_out, slots = pad_aligned(d_out, formats.value_size), self.slots
         dq, dv = v.new_empty((*beta.shape, formats.key_size)), torch.empty_like(v)
         scanned = self._new_scanned(slots, dq, dv)
         d_initial = self._scan_both_ways(chunks, summaries, d_out, self._as_state(d_final), scanned)
@@ -178,14 +179,24 @@ class DeltaCall:
             *d_initial,
         ]
 
-    def _unpack(self, saved: tuple[Tensor, ...]) -> tuple[Chunks, Tensor | None, Tensor]:
-        return Chunks(*saved[:3]), None if self.cu_seqlens is None else saved[3], saved[4]
+    def _unpack(self, saved: tuple[Tensor, ...]) -> tuple[Chunks, Tensor | None, Tensor | None]:
+        """``Chunks``, any indices, and any summaries ``[sequences * parts * HV, K, V + K]``."""
+        formats, summaries = self.formats, None
+        if self.parts:
+            rows = saved[2][self.slots * self.sizes.heads * FACTORS.value :]
+            summaries = rows.view(-1, formats.key_size, formats.value_size + formats.key_size)
+        return Chunks(*saved[:3]), None if self.cu_seqlens is None else saved[3], summaries
 
     def _scan_both_ways(
-        self, chunks: Chunks, summaries: Tensor, d_out: Tensor, d_final: Tensor | None, scanned: Scanned
+        self,
+        chunks: Chunks,
+        summaries: Tensor | None,
+        d_out: Tensor,
+        d_final: Tensor | None,
+        scanned: Scanned,
     ) -> list[Tensor]:
         """Fill ``scanned``, and return the gradient of the initial state if there is one."""
-        parts = max(summaries.shape[1], 1)
+        parts = max(self.parts, 1)
         self._scan(chunks, parts, self._chain(summaries, self.initial), scanned=scanned)
         if parts > 1:
             offsets = self._new_states(parts)
@@ -306,10 +317,12 @@ class DeltaCall:
             **self.constants,
         )
 
-    def _chain(self, summaries: Tensor, state: Tensor | None, offsets: Tensor | None = None) -> Tensor | None:
+    def _chain(
+        self, summaries: Tensor | None, state: Tensor | None, offsets: Tensor | None = None
+    ) -> Tensor | None:
         """One ``state`` for each sequence made one for each part; see ``delta_scan_chain``."""
-        parts, config = summaries.shape[1], self.configs.chain
-        if parts == 0:
+        parts, config = self.parts, self.configs.chain
+        if summaries is None:
             return state
         starts = self._new_states(parts)
         launch(

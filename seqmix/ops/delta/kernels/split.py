@@ -19,13 +19,18 @@ _MAX_PARTS = 32
 
 
 def part_count(gpu: Gpu, formats: Formats, length: int, sequences: int, heads: int) -> int:
-    """Splitting more than doubles the work, so it pays only when most of the GPU would sit idle."""
+    """Into how many parts each sequence is cut, or 0 for none.
+
+    Splitting more than doubles the work, so it pays only when most of the GPU would sit idle. No branch here
+    reads a size, which would tie a compiled graph to it.
+    """
+    if formats.key_size * formats.bounded.itemsize > 256:  # A part's A would not fit on the chip.
+        return 0
     room = gpu.multiprocessors * _CHANNELS // (sequences * heads * formats.value_size)
-    transition_fits = formats.key_size * formats.bounded.itemsize <= 256
-    if room < 3 or not transition_fits:
-        return 1
-    parts = torch.sym_min(room, length // (sequences * formats.chunk * _MIN_CHUNKS))
-    return torch.sym_min(parts, _MAX_PARTS) if parts > 1 else 1
+    parts = torch.sym_min(
+        torch.sym_min(room, _MAX_PARTS), length // (sequences * formats.chunk * _MIN_CHUNKS)
+    )
+    return parts * torch.sym_min(1, room // 3) * torch.sym_min(1, parts // 2)
 
 
 @kernel
