@@ -23,6 +23,9 @@ def for_any_length(
     """``function(inputs, options)``, which becomes the op ``name`` when needed. ``fake`` gives its shapes."""
     inputs_type, options_type = (x.annotation for x in inspect.signature(function).parameters.values())
 
+    forward: Op[Result]
+    backward: Op[list[Tensor]]
+
     def run_backward(inputs: Any, options: Any, d_outputs: list[Tensor]) -> list[Tensor]:
         result, pull = torch.func.vjp(lambda x: function(inputs._replace(**x), options), present(inputs))[:2]
         (gradients,) = pull(d_outputs[0] if isinstance(result, Tensor) else tuple(d_outputs))

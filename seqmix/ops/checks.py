@@ -78,11 +78,21 @@ def checked_scale(scale: float | None, key_size: int) -> float:
     """``scale`` as a float, ``key_size ** -0.5`` by default."""
     if scale is None:
         return key_size**-0.5
-    if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
-        raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
-    if not -math.inf < float(scale) < math.inf:
-        raise ValueError(f"scale must be finite, got {scale}")
-    return float(scale)
+    return _finite("scale", scale)
+
+
+def checked_softcap(softcap: float | None) -> float | None:
+    if softcap is not None and not 1e-6 <= _finite("softcap", softcap) <= 1e6:
+        raise ValueError(f"softcap must be None or from 1e-6 to 1e6, got {softcap}")
+    return None if softcap is None else float(softcap)
+
+
+def _finite(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number or None, got {type(value).__name__}")
+    if not -math.inf < float(value) < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
 
 
 def checked_window(window: int | None) -> int | None:

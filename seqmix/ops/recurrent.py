@@ -31,12 +31,12 @@ def documents_of(length: int, cu_seqlens: Tensor | None) -> list[tuple[int, int]
 
 
 def run_recurrence(
-    step: Step, inputs: list[Tensor], documents: list[tuple[int, int]], states: Sequence[State]
+    step: Step, inputs: list[Tensor], documents: list[tuple[int, int]], states: Sequence[State], width: int
 ) -> tuple[Tensor, list[State]]:
-    """Step through each document from its own state. ``inputs`` start with q, k and v."""
-    v = inputs[2]
+    """Step through each document from its own state. A step's output has ``width`` channels."""
+    q = inputs[0]
     pieces, final = [], []
-    with no_autocast(v.device):
+    with no_autocast(q.device):
         for (start, end), state in zip(documents, states, strict=True):
             for left in range(start, end, _REMEMBERED_STEPS):
                 right = min(left + _REMEMBERED_STEPS, end)
@@ -47,7 +47,7 @@ def run_recurrence(
                     piece, state = _steps(step, state, *tokens)
                 pieces.append(piece)
             final.append(state)
-    padding = torch.zeros_like(v[:, documents[-1][1] :]) + zero_of(inputs)
+    padding = q.new_zeros(*q[:, documents[-1][1] :].shape[:-1], width) + zero_of(inputs)
     return torch.cat([*pieces, padding], dim=1).squeeze(-2), final
 
 

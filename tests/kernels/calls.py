@@ -28,7 +28,7 @@ class Call(NamedTuple):
     precision: str
     key_size: int
     value_size: int
-    full: bool  # with every option: a gate, grouped heads, packing, pruning, normalisation and rollback
+    full: bool  # with every option: a gate, grouped heads, packing, pruning, sinks, a cap, rollback and so on
 
     def __call__(self):
         dtype = PRECISIONS[self.precision]
@@ -38,14 +38,17 @@ class Call(NamedTuple):
                 return
             layout = _layout(self.op, self.key_size, self.value_size, self.full, dtype)
             leaves = {name: torch.empty_like(x, device="cpu").requires_grad_() for name, x in layout.items()}
-            out = accuracy.call(self.op, leaves, backend="triton", **self._options())["out"]
-            out.backward(out.detach())
+            results = accuracy.call(self.op, leaves, backend="triton", **self._options())
+            outputs = [y for name, y in results.items() if name != "state"]
+            torch.autograd.backward(outputs, [y.detach() for y in outputs])
 
     def _options(self):
         if not self.full or self.op == "rms_norm":
             return {}
-        flag = {"delta_rule": "normalize_qk", "short_convolution": "unit_length"}.get(self.op, "prune")
-        return {flag: True, "cu_seqlens": torch.tensor([0, _LENGTH], dtype=torch.int32)}
+        options = {"cu_seqlens": torch.tensor([0, _LENGTH], dtype=torch.int32)}
+        if flag := {"delta_rule": "normalize_qk", "short_convolution": "unit_length"}.get(self.op):
+            return options | {flag: True}
+        return options | {"prune": True, "sinks": torch.zeros(2), "softcap": 30.0, "return_lse": True}
 
 
 def every_call(precision, full):

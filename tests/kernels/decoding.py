@@ -19,6 +19,7 @@ def exercise(dtype, size, full=True):
     states = NamedStates()
     decode = DecodeMetadata(torch.zeros(1, 2, dtype=torch.int32), 1, None, 4 * full, 256, states)
     options = {"length": 1, "key_size": size, "gated": full, "dtype": dtype}
+    softmax = {"sinks": torch.zeros(1), "softcap": 30.0} if full else {}
     x = accuracy.make_inputs("delta_rule", **options)
     cached_delta_rule(decode, **x, normalize_qk=True, backend="triton")
     cached_convolution(
@@ -26,12 +27,13 @@ def exercise(dtype, size, full=True):
     )
     for changes in ({}, {"value_size": min(2 * size, 256), "gated": False}):  # fox, and tape
         x = accuracy.make_inputs("attention", **options | changes)
-        cached_attention(decode, **x, backend="triton")
+        cached_attention(decode, **x, **softmax, backend="triton")
     turn = torch.zeros(1, 1, dtype=torch.int64), torch.zeros(size // 2).double(), 1.0, "triton"
     for stream in (None, x["q"].float()):
         rotate(x["q"].requires_grad_(), *turn, stream).sum().backward()
     if size <= backends.HEAD_LIMITS["path_attention"]:
-        cached_path_attention(decode, **accuracy.make_inputs("path_attention", **options), backend="triton")
+        x = accuracy.make_inputs("path_attention", **options)
+        cached_path_attention(decode, **x, **softmax, backend="triton")
         vectors, scalars = torch.zeros(1, 64, 1, size), torch.zeros(1, 64, 1)
         local = LocalPartial(vectors, scalars, vectors, scalars if full else None)
         cache = PathKVCache(**states.tensors["path_attention0"])

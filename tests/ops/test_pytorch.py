@@ -9,6 +9,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
+from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions
 from seqmix.testing.accuracy import OPS, call, differentiate, make_inputs
 from tests.ops.cases import (
     ATTENTION,
@@ -231,39 +233,14 @@ def test_one_dynamic_graph_serves_every_length(case):
 @pytest.mark.parametrize("case", cases(backend="triton", gated=False) + cases(OPS, "triton", bounded=True))
 def test_custom_ops_pass_opcheck(case):
     inputs = {name: x.requires_grad_() for name, x in case.inputs(20, states=2 * case.bounded).items()}
-    q, k, v, beta, g = (inputs.get(name) for name in ("q", "k", "v", "beta", "g"))
     cu_seqlens = packing(case, 0, 7, 18).get("cu_seqlens")
     if case.op != DELTA:
         op = torch.ops.seqmix.path_attention
-        arguments = (
-            q,
-            k,
-            v,
-            inputs.get("w"),
-            beta,
-            g,
-            cu_seqlens,
-            0.2,
-            9 if case.bounded else None,
-            False,
-            True,
-            True,
-        )
+        tensors = AttentionInputs(**inputs, cu_seqlens=cu_seqlens)
+        arguments = (*tensors, *AttentionOptions(0.2, 9 if case.bounded else None, prune=False), True)
     else:
         op = torch.ops.seqmix.delta_rule
-        arguments = (
-            q,
-            k,
-            v,
-            beta,
-            g,
-            inputs.get("initial_state"),
-            cu_seqlens,
-            0.2,
-            False,
-            case.bounded,
-            True,
-        )
+        arguments = (*DeltaInputs(**inputs, cu_seqlens=cu_seqlens), *DeltaOptions(0.2, False, case.bounded))
     report = torch.library.opcheck(op, arguments)
     assert set(report.values()) == {"SUCCESS"}
 

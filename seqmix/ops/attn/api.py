@@ -3,6 +3,8 @@
 logit[i, j] = scale * k_j' H_{j+1} ... H_i q_i + (g_{j+1} + ... + g_i),    H_t = I - beta_t w_t w_t'
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from seqmix.ops.attn import op, reference, sdpa
@@ -11,7 +13,11 @@ from seqmix.ops.backends import resolve_backend_for
 from seqmix.ops.checks import Shapes
 from seqmix.ops.varlen import Varlen
 
-_BACKENDS = {"reference": reference.attention, "torch": op.torch_attention, "triton": op.attention}
+_BACKENDS: dict[str, Any] = {
+    "reference": reference.attention,
+    "torch": op.torch_attention,
+    "triton": op.attention,
+}
 
 
 def path_attention(
@@ -25,10 +31,13 @@ def path_attention(
     scale: float | None = None,
     window: int | None = None,
     cu_seqlens: Tensor | Varlen | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
     prune: bool | None = None,
     recompute: bool | None = None,
     backend: str = "auto",
-) -> Tensor:
+) -> Any:
     """Causal PaTH attention, or PaTH-FoX when ``g`` is given.
 
     With ``H_t = I - beta_t w_t w_t'``, query ``i`` takes a softmax over the keys ``j <= i`` of::
@@ -50,6 +59,9 @@ def path_attention(
         cu_seqlens: Boundaries of documents packed into one row (``B = 1``), int32 or int64,
             ``[sequences + 1]``, sorted and starting at 0. Documents may be empty. Tokens after the last
             boundary are padding: whatever they hold, their output and gradients are 0.
+        sinks: One more logit for each head, ``[HQ]``, which takes weight and has no value.
+        softcap: ``c`` turns each scaled product ``z`` into ``c * tanh(z / c)``, before the gate is added.
+        return_lse: Also return the natural log of each softmax's denominator, any sink included.
         prune: Let the kernels skip keys that the gate has provably emptied, which together hold under
             ``e^-10`` of a query's weight. On by default for 16-bit input only.
         recompute: Whether the kernels' backward carries the queries and keys again, to save the memory of
@@ -58,20 +70,24 @@ def path_attention(
             for the fastest that applies.
 
     Returns:
-        The output, ``[B, T, HQ, V]``, in the dtype of ``v``.
+        The output, ``[B, T, HQ, V]``, in the dtype of ``v``. With ``return_lse``, that and the lse,
+        ``[B, T, HQ]`` in float32 at least, which is differentiable and is 0 for padding.
     """
     inputs = AttentionInputs(q, k, v, w, beta, g)
     inputs, options = checked(
         "path_attention",
         Shapes(),
         inputs,
+        sinks=sinks,
+        softcap=softcap,
+        return_lse=return_lse,
         recompute=recompute,
         scale=scale,
         window=window,
         cu_seqlens=cu_seqlens,
         prune=prune,
     )
-    return dispatch("path_attention", inputs, options, backend)
+    return results(*dispatch("path_attention", inputs, options, backend), options)
 
 
 def attention(
@@ -83,26 +99,44 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
     cu_seqlens: Tensor | Varlen | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
     prune: bool | None = None,
     backend: str = "auto",
-) -> Tensor:
+) -> Any:
     """Causal softmax attention, or FoX when ``g`` is given: `path_attention` without the reflections.
 
     The arguments and the result are those of `path_attention`, but the kernels cover head sizes up to 256.
 
-    With no gate, window or packing, ``backend="auto"`` calls torch's ``scaled_dot_product_attention`` if that
+    With no option but ``scale``, ``backend="auto"`` calls torch's ``scaled_dot_product_attention`` if that
     has a fused kernel for the input. Its backward may not repeat bit for bit, so it is left out under
     ``torch.use_deterministic_algorithms(True)``.
     """
     inputs = AttentionInputs(q, k, v, g=g)
     inputs, options = checked(
-        "attention", Shapes(), inputs, scale=scale, window=window, cu_seqlens=cu_seqlens, prune=prune
+        "attention",
+        Shapes(),
+        inputs,
+        sinks=sinks,
+        softcap=softcap,
+        return_lse=return_lse,
+        scale=scale,
+        window=window,
+        cu_seqlens=cu_seqlens,
+        prune=prune,
     )
-    return dispatch("attention", inputs, options, backend)
+    return results(*dispatch("attention", inputs, options, backend), options)
 
 
-def dispatch(name: str, inputs: AttentionInputs, options: AttentionOptions, backend: str) -> Tensor:
-    """Run the op ``name`` on checked arguments."""
+def dispatch(
+    name: str, inputs: AttentionInputs, options: AttentionOptions, backend: str
+) -> tuple[Tensor, Tensor | None]:
+    """Run the op ``name`` on checked arguments: its output, and its lse if that is asked for."""
     if backend == "auto" and inputs.w is None and sdpa.applies(inputs, options):
-        return sdpa.attention(inputs, options)
+        return sdpa.attention(inputs, options), None
     return _BACKENDS[resolve_backend_for(backend, name, inputs.k, inputs.v)](inputs, options)
+
+
+def results(out: Tensor, lse: Tensor | None, options: AttentionOptions) -> Any:
+    return (out, lse) if options.return_lse else out

@@ -22,13 +22,16 @@ class AttentionInputs(NamedTuple):
     beta: Tensor | None = None
     g: Tensor | None = None
     cu_seqlens: Tensor | None = None
+    sinks: Tensor | None = None
 
 
 class AttentionOptions(NamedTuple):
     scale: float
     window: int | None
     prune: bool
-    recompute: bool
+    recompute: bool = True
+    softcap: float | None = None
+    return_lse: bool = False
 
 
 def checked(
@@ -41,6 +44,9 @@ def checked(
     cu_seqlens: Tensor | Varlen | None = None,
     prune: bool | None = None,
     recompute: bool | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
 ) -> tuple[AttentionInputs, AttentionOptions]:
     """Check a call of ``op``, and fill in the defaults."""
     q, k, v = inputs.q, inputs.k, inputs.v
@@ -52,6 +58,8 @@ def checked(
         shapes.check("beta", inputs.beta, "B T H")
     if inputs.g is not None:
         shapes.check("g", inputs.g, "B T HQ")
+    if sinks is not None:
+        shapes.check("sinks", sinks, "HQ")
     checks.check_qkv(q, k, v)
     checks.check_grouping("q", shapes["HQ"], shapes["H"])
     # By default only 16-bit input is pruned, whose rounding hides what pruning drops.
@@ -61,5 +69,6 @@ def checked(
         recompute = op == "attention" or not is_static(shapes["T"]) or shapes["T"] > _LONGEST_KEPT
     checks.check_flag("recompute", recompute)
     scale, window = checks.checked_scale(scale, shapes["K"]), checks.checked_window(window)
-    options = AttentionOptions(scale, window, prune, recompute)
-    return inputs._replace(cu_seqlens=checks.checked_boundaries(cu_seqlens, shapes)), options
+    checks.check_flag("return_lse", return_lse)
+    options = AttentionOptions(scale, window, prune, recompute, checks.checked_softcap(softcap), return_lse)
+    return inputs._replace(cu_seqlens=checks.checked_boundaries(cu_seqlens, shapes), sinks=sinks), options

@@ -22,7 +22,16 @@ from torch import Tensor
 
 from seqmix.ops import varlen
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
-from seqmix.ops.attn.softmax import Attended, Visibility, attend_to_past, average, hide_keys_, merge
+from seqmix.ops.attn.softmax import (
+    Attended,
+    Visibility,
+    attend_to_past,
+    average,
+    capped,
+    hide_keys_,
+    merge,
+    with_sinks,
+)
 from seqmix.ops.backends import no_autocast, working_dtype
 from seqmix.ops.chunks import CHUNK, NEVER, from_chunks, gate_sums, to_chunks, ut_transform
 from seqmix.ops.custom_op import present
@@ -62,8 +71,8 @@ class Span(NamedTuple):
         return Span(*[part[0] for part in parts]), Span(*[part[1] for part in parts])
 
 
-def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
-    """Exact whatever ``prune`` says."""
+def attention(inputs: AttentionInputs, options: AttentionOptions) -> tuple[Tensor, Tensor]:
+    """The output and the lse, which is empty unless asked for. Exact whatever ``prune`` says."""
     cu_seqlens, length = inputs.cu_seqlens, inputs.q.shape[1]
     # No query sees further back than the longest document. Where reading that would stall a device or break a
     # graph, the row costs as much as one document of its length.
@@ -71,17 +80,23 @@ def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
         options = options._replace(window=min(options.window or length, max(int(cu_seqlens.diff().max()), 1)))
 
     def attend(**tensors: Tensor) -> Tensor:
-        return attend_causally(inputs._replace(**tensors), options).out.to(inputs.v.dtype)
+        """Any lse comes as one more channel."""
+        out, lse = attend_causally(inputs._replace(**tensors), options)
+        return torch.cat([out, lse], dim=-1) if options.return_lse else out.to(dtype)
 
-    return attend() if cu_seqlens is None else isolated(attend, present(inputs), cu_seqlens)
+    dtype, per_token = inputs.v.dtype, present(inputs._replace(sinks=None))
+    out = attend() if cu_seqlens is None else isolated(attend, per_token, cu_seqlens)
+    if not options.return_lse:
+        return out, out.new_empty(0, dtype=working_dtype(dtype))
+    return out[..., :-1].to(dtype, copy=True), out[..., -1].clone(memory_format=torch.contiguous_format)
 
 
 def attend_causally(inputs: AttentionInputs, options: AttentionOptions) -> Attended:
     """The results are ``[B, T, HQ, ...]``, in the working precision."""
-    (q, k, v, w, beta, g, cu_seqlens), window = inputs, options.window
+    q, k, v, w, beta, g, cu_seqlens, sinks = inputs
     length, key_heads, dtype = q.shape[1], k.shape[2], working_dtype(q.dtype)
-    if window is not None and window >= length:
-        window = None
+    if options.window is not None and options.window >= length:
+        options = options._replace(window=None)
 
     size, seq_idx = min(CHUNK, max(length, 1)), None
     if cu_seqlens is not None:
@@ -97,9 +112,10 @@ def attend_causally(inputs: AttentionInputs, options: AttentionOptions) -> Atten
             leaves = Leaves(queries @ keys.mT, queries, keys, None)
         else:
             leaves = reflect_chunks(queries, keys, chunked(w), chunked(beta[..., None]))
-        chunks = chunk_spans(leaves, chunked(v), gates, seq_idx, window)
-        whole = join_all(chunks, window)
-    return Attended(*(from_chunks(x.flatten(2, 3), length, dtype) for x in (whole.out, whole.lse)))
+        chunks = chunk_spans(leaves, chunked(v), gates, seq_idx, options)
+        whole = join_all(chunks, options)
+    attended = Attended(*(from_chunks(x.flatten(2, 3), length, dtype) for x in (whole.out, whole.lse)))
+    return attended if sinks is None else with_sinks(attended, sinks.to(dtype)[:, None])
 
 
 def reflect_chunks(q: Tensor, k: Tensor, w: Tensor, beta: Tensor) -> Leaves:
@@ -117,20 +133,20 @@ def reflect_chunks(q: Tensor, k: Tensor, w: Tensor, beta: Tensor) -> Leaves:
 
 
 def chunk_spans(
-    leaves: Leaves, v: Tensor, g: Tensor | None, seq_idx: Tensor | None, window: int | None
+    leaves: Leaves, v: Tensor, g: Tensor | None, seq_idx: Tensor | None, options: AttentionOptions
 ) -> Span:
     """Each chunk as a span. ``g`` ends in an axis of size 1."""
-    logits, query_gates, key_gates = leaves.logits, None, None
+    logits, query_gates, key_gates = capped(leaves.logits, options.softcap), None, None
     if g is not None:
         gates, query_gates, key_gates = gate_sums(g)
         logits = logits + gates
-    out, lse = average(hide_keys_(logits.clone(), Visibility(window, seq_idx, seq_idx), 0), v)
+    out, lse = average(hide_keys_(logits.clone(), Visibility(options.window, seq_idx, seq_idx), 0), v)
     return Span(leaves.queries, leaves.keys, v, leaves.product, out, lse, query_gates, key_gates, seq_idx)
 
 
-def join(left: Span, right: Span, window: int | None) -> Span:
+def join(left: Span, right: Span, options: AttentionOptions) -> Span:
     """The span of ``left`` followed by ``right``. They may differ in length."""
-    out, lse = attend_across(left, right, window)
+    out, lse = attend_across(left, right, options)
     query_gates = key_gates = None
     if left.query_gates is not None:
         assert left.key_gates is not None and right.query_gates is not None and right.key_gates is not None
@@ -152,8 +168,9 @@ def join(left: Span, right: Span, window: int | None) -> Span:
     )
 
 
-def attend_across(left: Span, right: Span, window: int | None) -> Attended:
+def attend_across(left: Span, right: Span, options: AttentionOptions) -> Attended:
     """The attention of the queries of ``right`` once they have also seen the keys of ``left``."""
+    window = options.window
     in_reach = slice(None if window is None else -window, None)
     keys, values, key_bias, key_seq_idx = (
         x if x is None else x[..., in_reach, :]
@@ -161,7 +178,9 @@ def attend_across(left: Span, right: Span, window: int | None) -> Attended:
     )
     assert keys is not None and values is not None
     visibility = Visibility(window, right.seq_idx, key_seq_idx)
-    out, lse = attend_to_past(right.queries[..., :window, :], keys, values, key_bias, visibility)
+    out, lse = attend_to_past(
+        right.queries[..., :window, :], keys, values, key_bias, options.softcap, visibility
+    )
     out_of_reach = right.out.shape[-2] - out.shape[-2]
     if out_of_reach > 0:
         out, lse = F.pad(out, (0, 0, 0, out_of_reach)), F.pad(lse, (0, 0, 0, out_of_reach), value=NEVER)
@@ -170,7 +189,7 @@ def attend_across(left: Span, right: Span, window: int | None) -> Attended:
     return merge(Attended(right.out, right.lse), Attended(out, lse))
 
 
-def join_all(spans: Span, window: int | None) -> Span:
+def join_all(spans: Span, options: AttentionOptions) -> Span:
     """Join the spans along the first axis into one, a level of the tree at a time.
 
     The odd span out at each level joins the tail: the short last node, made of the earlier levels' odd spans.
@@ -180,10 +199,10 @@ def join_all(spans: Span, window: int | None) -> Span:
         count = spans.out.shape[0]
         if count % 2 == 1:
             spans, last = spans.split(lambda x: (x[:-1], x[-1:]))
-            tail = last if tail is None else join(last, tail, window)
+            tail = last if tail is None else join(last, tail, options)
             if count == 1:
                 return tail
-        spans = join(*spans.split(lambda x: x.unflatten(0, (-1, 2)).unbind(1)), window)
+        spans = join(*spans.split(lambda x: x.unflatten(0, (-1, 2)).unbind(1)), options)
 
 
 def _cat(left: Tensor, right: Tensor) -> Tensor:

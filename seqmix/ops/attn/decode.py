@@ -8,7 +8,7 @@ from seqmix.ops import rings
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
 from seqmix.ops.attn.chunked import attend_causally
 from seqmix.ops.attn.kv_cache import FOLD, AnyKVCache, Crossing, KVCache, LocalPartial, PathKVCache
-from seqmix.ops.attn.softmax import Attended, average, merge
+from seqmix.ops.attn.softmax import Attended, average, capped, merge
 from seqmix.ops.chunks import NEVER
 from seqmix.ops.state import DecodeMetadata
 
@@ -28,8 +28,8 @@ class TorchDecoder:
         out, lse = attend_causally(inputs, self.options)
         return out, lse.squeeze(-1)
 
-    def attend(self, local: LocalPartial) -> Tensor:
-        """The attention of the queries once they have also seen the frozen keys."""
+    def attend(self, local: LocalPartial) -> tuple[Tensor, Tensor]:
+        """The queries' output and lse once they have also seen the frozen keys."""
         cache, tokens = self.cache, local.out.shape[1]
         position = rings.positions(self.boundary, self.used, cache.v.shape[2])
         first = self.length[:, None].long() + torch.arange(tokens, device=position.device) + 1
@@ -47,15 +47,18 @@ class TorchDecoder:
             assert out is not None and lse is not None and queries is not None
             # A group's queries share one product with its keys.
             logits = queries.reshape(len(keys), heads, -1, keys.shape[-1]) @ keys.mT
-            logits = (logits * cache.sizes[:, :, None, : self.used]).view(*lse.shape, -1)
+            logits = capped(logits * cache.sizes[:, :, None, : self.used], self.options.softcap).view(
+                *lse.shape, -1
+            )
             if cache.gates is not None and gates is not None:
                 logits += cache.gates[:, :, None, : self.used] + gates[..., None]
             hidden = position[:, None, None] < first[:, None, start : start + _TILE, None]
             logits = logits.masked_fill_(hidden, NEVER).clamp_(min=NEVER)
             cached = average(logits.view(len(keys), heads, -1, self.used), values)
             cached = Attended(cached.out.view(out.shape), cached.lse.view(*lse.shape, 1))
-            pieces.append(merge(Attended(out, lse[..., None]), cached).out.transpose(1, 2))
-        return torch.cat(pieces, dim=1)
+            pieces.append(merge(Attended(out, lse[..., None]), cached))
+        out, lse = (torch.cat([x.transpose(1, 2) for x in part], dim=1) for part in zip(*pieces, strict=True))
+        return out, lse.squeeze(-1)
 
     def sum_gates(self) -> None:
         """Fill plain attention's ``gates`` from its ``g``, each by adding up only the gates that it spans."""

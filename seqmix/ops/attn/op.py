@@ -3,6 +3,7 @@
 The launches are in kernels/passes.py, which is imported on first use, so that seqmix imports without Triton.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,21 +13,39 @@ from torch import Tensor
 from seqmix.ops.any_length import for_any_length
 from seqmix.ops.attn import chunked
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
-from seqmix.ops.custom_op import custom_op
+from seqmix.ops.backends import working_dtype
+from seqmix.ops.custom_op import custom_op, present
 from seqmix.ops.tracing import needs_gradients
 
 
-def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
+def attention(inputs: AttentionInputs, options: AttentionOptions) -> tuple[Tensor, Tensor | None]:
     if inputs.q.numel() == 0:
         return chunked.attention(inputs, options)
-    return forward(inputs, options, needs_gradients(inputs))[0]
+    out, lse = forward(inputs, options, needs_gradients(inputs))[:2]
+    if not options.return_lse:
+        return out, None
+    # The kernels keep their own lse finite in an invalid document.
+    lse = natural_lse(lse, inputs.q) + 0 * out[..., 0].detach()
+    if inputs.cu_seqlens is not None:
+        lse = torch.where(
+            torch.arange(lse.shape[1], device=lse.device)[:, None] < inputs.cu_seqlens[-1], lse, 0
+        )
+    return out, lse.contiguous()
 
 
-def _new_output(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
-    return inputs.v.new_empty(*inputs.q.shape[:3], inputs.v.shape[3])
+def natural_lse(lse: Tensor, q: Tensor) -> Tensor:
+    """``[B, T, HQ]``, from the kernels' ``[B * HQ, padded]`` in base 2."""
+    tokens = torch.arange(q.shape[1], device=q.device)
+    return math.log(2) * lse.index_select(1, tokens).unflatten(0, (-1, q.shape[2])).mT
 
 
-torch_attention = for_any_length("seqmix::path_attention_torch", chunked.attention, _new_output)
+def _new_outputs(inputs: AttentionInputs, options: AttentionOptions) -> tuple[Tensor, Tensor]:
+    v, tokens = inputs.v, inputs.q.shape[:3]
+    lse = v.new_empty(tokens if options.return_lse else (0,), dtype=working_dtype(v.dtype))
+    return v.new_empty(*tokens, v.shape[3]), lse
+
+
+torch_attention = for_any_length("seqmix::path_attention_torch", chunked.attention, _new_outputs)
 
 
 @custom_op("seqmix::path_attention")
@@ -42,31 +61,34 @@ def _(inputs: AttentionInputs, options: AttentionOptions, training: bool) -> lis
     from seqmix.ops.attn.kernels.passes import new_saved
 
     clean = [] if inputs.cu_seqlens is None else [x.new_empty(x.shape) for x in inputs[:3]]
-    return [_new_output(inputs, options), *new_saved(inputs, options, training).flatten(), *clean]
+    return [_new_outputs(inputs, options)[0], *new_saved(inputs, options, training).flatten(), *clean]
 
 
 @custom_op("seqmix::path_attention_backward")
 def backward(
-    inputs: AttentionInputs, options: AttentionOptions, reflects: bool, saved: list[Tensor], d_out: Tensor
+    inputs: AttentionInputs,
+    options: AttentionOptions,
+    reflects: bool,
+    saved: list[Tensor],
+    d_out: Tensor,
+    d_lse: Tensor | None,
 ) -> list[Tensor]:
-    """The gradients of q, k and v, then in float32 those of any w, beta and g."""
+    """The gradients of q, k and v, then in float32 those of any w, beta, g and sinks."""
     from seqmix.ops.attn.kernels.passes import PathCall
 
-    return PathCall(inputs, options, reflects=reflects).backward(d_out, saved)
+    return PathCall(inputs, options, reflects=reflects).backward(d_out, d_lse, saved)
 
 
 @backward.register_fake
-def _(
-    inputs: AttentionInputs, options: AttentionOptions, reflects: bool, saved: list[Tensor], d_out: Tensor
-) -> list[Tensor]:
-    k, g = inputs.k, inputs.g
-    wide = ([k.shape, k.shape[:3]] if reflects else []) + ([] if g is None else [g.shape])
+def _(inputs: AttentionInputs, options: AttentionOptions, reflects: bool, *unused: Any) -> list[Tensor]:
+    k = inputs.k
+    wide = [k.shape, k.shape[:3]] * reflects + [x.shape for x in (inputs.g, inputs.sinks) if x is not None]
     return [x.new_empty(x.shape) for x in inputs[:3]] + [k.new_empty(s, dtype=torch.float32) for s in wide]
 
 
 def _save(ctx: Any, inputs: AttentionInputs, output: Sequence[Tensor], training: bool) -> None:
     """``w`` and ``beta`` are saved only as the kernels rounded them, and a packed row as they cleaned it."""
-    # The lse stays in the graph, so that a second derivative meets the backward op and is refused.
+    # The lse always stays in the graph, so that a second derivative meets the backward op and is refused.
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
     # A program that was traced without gradients may be trained all the same.
@@ -78,13 +100,15 @@ def _save(ctx: Any, inputs: AttentionInputs, output: Sequence[Tensor], training:
     ctx.save_for_backward(*inputs._replace(w=None, beta=None), *saved)
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, *unused: Tensor | None) -> dict[str, Tensor]:
-    if d_out is None:
-        return {}
+def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *unused: None) -> dict[str, Tensor]:
     tensors, count = ctx.saved_tensors, len(AttentionInputs._fields)
     inputs, saved = AttentionInputs(*tensors[:count]), list(tensors[count:])
-    names = ["q", "k", "v", *["w", "beta"] * ctx.reflects, *["g"] * (inputs.g is not None)]
-    return dict(zip(names, backward(inputs, ctx.options, ctx.reflects, saved, d_out), strict=True))
+    d_out = _new_outputs(inputs, ctx.options)[0].zero_() if d_out is None else d_out
+    gradients = backward(
+        inputs, ctx.options, ctx.reflects, saved, d_out, d_lse if ctx.options.return_lse else None
+    )
+    names = ["q", "k", "v", *["w", "beta"] * ctx.reflects, *list(present(inputs))[3:]]
+    return dict(zip(names, gradients, strict=True))
 
 
 def _flops(inputs: AttentionInputs, options: AttentionOptions, reflects: bool) -> int:

@@ -13,8 +13,8 @@ from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
 from seqmix.ops.recurrent import State, as_rows, documents_of, run_recurrence
 
 
-def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
-    """Keep every key, and reflect them all at each token. Nothing is pruned."""
+def attention(inputs: AttentionInputs, options: AttentionOptions) -> tuple[Tensor, Tensor]:
+    """The output and the lse. Keep every key, and reflect them all at each token. Nothing is pruned."""
 
     def step(
         past: State, q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor
@@ -25,10 +25,20 @@ def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
         keys = torch.cat([keys - (keys @ w.mT) * (beta * w), k], dim=-2)
         values = torch.cat([values, v], dim=-2)
         gates = F.pad(gates + g, (0, 1))
-        weights = torch.softmax(options.scale * q @ keys.mT + gates, dim=-1)
-        return weights @ values, (keys, values, gates)
+        logits = options.scale * q @ keys.mT
+        if options.softcap is not None:
+            logits = options.softcap * torch.tanh(logits / options.softcap)
+        logits = logits + gates
+        if sinks is not None:
+            logits = torch.cat([logits, sinks.to(q.dtype)[:, None, None].expand(batch, -1, 1, 1)], dim=-1)
+        weights = torch.softmax(logits, dim=-1)[..., : keys.shape[-2]]
+        return torch.cat([weights @ values, logits.logsumexp(-1, keepdim=True)], dim=-1), (
+            keys,
+            values,
+            gates,
+        )
 
-    q, k, v, w, beta, g, cu_seqlens = inputs
+    q, k, v, w, beta, g, cu_seqlens, sinks = inputs
     if w is None or beta is None:
         w, beta = torch.zeros_like(k), torch.zeros_like(k[..., 0])
     gate = torch.zeros_like(q[..., 0]) if g is None else g
@@ -37,5 +47,5 @@ def attention(inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
     shapes = (0, key_size), (0, v.shape[-1]), (1, 0)
     nothing = tuple(rows[0].new_zeros(batch, heads, *shape) for shape in shapes)
     documents = documents_of(q.shape[1], cu_seqlens)
-    out, _ = run_recurrence(step, rows, documents, [nothing] * len(documents))
-    return out.to(v.dtype)
+    out, _ = run_recurrence(step, rows, documents, [nothing] * len(documents), v.shape[-1] + 1)
+    return out[..., :-1].to(v.dtype).contiguous(), out[..., -1].contiguous()

@@ -35,6 +35,8 @@ def applies(inputs: AttentionInputs, options: AttentionOptions) -> bool:
     q, k, v = inputs.q, inputs.k, inputs.v
     if inputs.g is not None or inputs.cu_seqlens is not None or options.scale <= 0:
         return False
+    if inputs.sinks is not None or options.softcap is not None or options.return_lse:
+        return False
     if options.window is not None and options.window < q.shape[1]:
         return False
     size = q.shape[-1]

@@ -42,6 +42,15 @@ def merge(a: Attended, b: Attended) -> Attended:
     return Attended(torch.lerp(a.out, b.out, torch.sigmoid(b.lse - a.lse)), torch.logaddexp(a.lse, b.lse))
 
 
+def with_sinks(attended: Attended, sinks: Tensor) -> Attended:
+    """Attention over one more key, whose logits are ``sinks`` and whose value is 0."""
+    return Attended(attended.out * torch.sigmoid(attended.lse - sinks), torch.logaddexp(attended.lse, sinks))
+
+
+def capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
+
+
 def hide_keys_(logits: Tensor, visibility: Visibility, offset: int) -> Tensor:
     """Give NEVER to the keys that a query must not see. The first query is ``offset`` after the first key."""
     (window, query_seq_idx, key_seq_idx), (queries, keys) = visibility, logits.shape[-2:]
@@ -57,25 +66,32 @@ def hide_keys_(logits: Tensor, visibility: Visibility, offset: int) -> Tensor:
 
 
 def attend_to_past(
-    queries: Tensor, keys: Tensor, values: Tensor, key_bias: Tensor | None, visibility: Visibility
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    key_bias: Tensor | None,
+    softcap: float | None,
+    visibility: Visibility,
 ) -> Attended:
     """Attention of scaled queries to the keys that come just before them, in memory linear in both.
 
     ``key_bias``, ``[..., keys, 1]``, is added to every query's logits. Leading axes broadcast to those of
     ``queries``.
     """
-    return Attended(*_TiledAttention.apply(queries, keys, values, key_bias, *visibility))
+    return Attended(*_TiledAttention.apply(queries, keys, values, key_bias, softcap, *visibility))
 
 
-def _tile_logits(
-    queries: Tensor, keys: Tensor, key_bias: Tensor | None, visibility: Visibility, start: int
-) -> Tensor:
-    logits = queries[..., start : start + _TILE, :] @ keys.mT
+def _tile_products(queries: Tensor, keys: Tensor, softcap: float | None, start: int) -> Tensor:
+    return capped(queries[..., start : start + _TILE, :] @ keys.mT, softcap)
+
+
+def _tile_logits(logits: Tensor, key_bias: Tensor | None, visibility: Visibility, start: int) -> Tensor:
+    """Add the bias to a tile's products, which may be overwritten, and hide keys."""
     if key_bias is not None:
         logits = logits + key_bias.mT
     if visibility.query_seq_idx is not None:
         visibility = visibility._replace(query_seq_idx=visibility.query_seq_idx[..., start:, :])
-    return hide_keys_(logits, visibility, keys.shape[-2] + start)
+    return hide_keys_(logits, visibility, logits.shape[-1] + start)
 
 
 class _TiledAttention(torch.autograd.Function):
@@ -89,20 +105,21 @@ class _TiledAttention(torch.autograd.Function):
         keys: Tensor,
         values: Tensor,
         key_bias: Tensor | None,
+        softcap: float | None,
         window: int | None,
         query_seq_idx: Tensor | None,
         key_seq_idx: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         visibility = Visibility(window, query_seq_idx, key_seq_idx)
-        starts = range(0, queries.shape[-2], _TILE)
-        tiles = [
-            average(_tile_logits(queries, keys, key_bias, visibility, start), values) for start in starts
-        ]
+        tiles = []
+        for start in range(0, queries.shape[-2], _TILE):
+            products = _tile_products(queries, keys, softcap, start)
+            tiles.append(average(_tile_logits(products, key_bias, visibility, start), values))
         return torch.cat([tile.out for tile in tiles], -2), torch.cat([tile.lse for tile in tiles], -2)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        *tensors, ctx.window, query_seq_idx, key_seq_idx = inputs
+        *tensors, ctx.softcap, ctx.window, query_seq_idx, key_seq_idx = inputs
         ctx.save_for_backward(*tensors, *output, query_seq_idx, key_seq_idx)
 
     @staticmethod
@@ -116,11 +133,15 @@ class _TiledAttention(torch.autograd.Function):
         with no_autocast(queries.device):
             for start in range(0, queries.shape[-2], _TILE):
                 rows = (..., slice(start, start + _TILE), slice(None))
-                weights = exp_(_tile_logits(queries, keys, key_bias, visibility, start).sub_(lse[rows]))
+                products = _tile_products(queries, keys, ctx.softcap, start)
+                slopes = None if ctx.softcap is None else 1 - (products / ctx.softcap).square()
+                weights = exp_(_tile_logits(products, key_bias, visibility, start) - lse[rows])
                 dlogits = (dout[rows] @ values.mT + shift[rows]).mul_(weights)
+                if dbias is not None:
+                    dbias += dlogits.sum(-2, keepdim=True).mT.sum_to_size(dbias.shape)
+                if slopes is not None:
+                    dlogits = dlogits * slopes
                 dqueries[rows] = dlogits @ keys
                 dkeys += (dlogits.mT @ queries[rows]).sum_to_size(keys.shape)
                 dvalues += (weights.mT @ dout[rows]).sum_to_size(values.shape)
-                if dbias is not None:
-                    dbias += dlogits.sum(-2, keepdim=True).mT.sum_to_size(dbias.shape)
-        return dqueries, dkeys, dvalues, dbias, None, None, None
+        return dqueries, dkeys, dvalues, dbias, None, None, None, None

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from seqmix.ops import rings
 from seqmix.ops.attn import kv_cache
-from seqmix.ops.attn.api import dispatch
+from seqmix.ops.attn.api import dispatch, results
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions, checked
 from seqmix.ops.attn.carry import carry_back, carry_forward
 from seqmix.ops.attn.decode import TorchDecoder
@@ -44,28 +44,30 @@ def cached_attention(
     g: Tensor | None = None,
     backend: str = "auto",
     **keywords: Any,
-) -> Tensor:
+) -> Any:
     """``ops.attention`` for the tokens of this call, which then join the cache."""
     inputs, options = checked("attention", decode.checked_shapes(), AttentionInputs(q, k, v, g=g), **keywords)
     chosen, inputs = resolve_backend_for(backend, "attention", k, v), _as_cached(inputs)
     cache = decode.recall(
         "attention", lambda: _new_cache(inputs), lambda old: kv_cache.grown(old, decode, options.window)
     )
+    lse: Tensor | None
     decoder = _decoder(chosen, decode, cache, options, query_heads=q.shape[2])
     if not isinstance(decoder, TorchDecoder) and decode.tokens <= MAX_DECODE_TOKENS:
-        return kv_cache.trimmed(decoder.plain_step(inputs), v.shape[3])
+        out, lse = decoder.plain_step(inputs)
+        return results(kv_cache.trimmed(out, v.shape[3]), lse, options)
 
     length, new_length = (seqlens[:, 0] for seqlens in decode.seqlens)
     if decode.most(length, 1):
-        out = _attend(decoder, inputs, options)
+        out, lse = _attend(decoder, inputs, options)
     else:
         # Prompts differ in length, and on a GPU SDPA may make a new plan for each.
-        out = dispatch("attention", inputs, options, chosen if q.is_cuda else backend)
+        out, lse = dispatch("attention", inputs, options, chosen if q.is_cuda else backend)
     kv_cache.freeze(cache, inputs.k, length, new_length)
     for ring, x in ((cache.v, inputs.v), (cache.g, inputs.g)):
         if ring is not None and x is not None:
             rings.write(ring.transpose(1, 2), x, length, new_length)
-    return kv_cache.trimmed(out, v.shape[3])
+    return results(kv_cache.trimmed(out, v.shape[3]), lse, options)
 
 
 def cached_path_attention(
@@ -79,7 +81,7 @@ def cached_path_attention(
     g: Tensor | None = None,
     backend: str = "auto",
     **keywords: Any,
-) -> Tensor:
+) -> Any:
     """``ops.path_attention`` for the tokens of this call, which then join the cache."""
     inputs = AttentionInputs(q, k, v, w, beta, g)
     inputs, options = checked("path_attention", decode.checked_shapes(), inputs, **keywords)
@@ -91,18 +93,18 @@ def cached_path_attention(
     )
     decoder = _decoder(backend, decode, cache, options, query_heads=q.shape[2])
     if not isinstance(decoder, TorchDecoder) and decode.tokens <= MAX_DECODE_TOKENS:
-        out = decoder.path_step(inputs, may_fold=decode.may_commit_past(FOLD))
+        out, lse = decoder.path_step(inputs, may_fold=decode.may_commit_past(FOLD))
     else:
-        out = _continue(decode, cache, decoder, inputs, options, backend)
-    return kv_cache.trimmed(out, v.shape[3])
+        out, lse = _continue(decode, cache, decoder, inputs, options, backend)
+    return results(kv_cache.trimmed(out, v.shape[3]), lse, options)
 
 
 def _as_cached(inputs: AttentionInputs) -> AttentionInputs:
     """The tensors in the cache's head sizes and dtypes."""
     wide = working_dtype(inputs.q.dtype)
-    w, beta, g = (x if x is None else kv_cache.cast(x, wide) for x in (inputs.w, inputs.beta, inputs.g))
+    w, beta, g, _, sinks = (x if x is None else kv_cache.cast(x, wide) for x in inputs[3:])
     q, k, v = map(kv_cache.aligned, (inputs.q, inputs.k, inputs.v))
-    return AttentionInputs(q, k, v, w if w is None else kv_cache.aligned(w), beta, g)
+    return AttentionInputs(q, k, v, w if w is None else kv_cache.aligned(w), beta, g, sinks=sinks)
 
 
 def _decoder(
@@ -120,7 +122,7 @@ def _new_cache(inputs: AttentionInputs) -> KVCache:
     return KVCache(keys, sizes, gates, values, g=gates)  # Growing gives each room of its own.
 
 
-def _attend(decoder: "Decoder", inputs: AttentionInputs, options: AttentionOptions) -> Tensor:
+def _attend(decoder: "Decoder", inputs: AttentionInputs, options: AttentionOptions) -> tuple[Tensor, Tensor]:
     """Plain attention of any number of tokens: among them, then to the frozen keys."""
     q, g, wide = inputs.q, inputs.g, working_dtype(inputs.q.dtype)
     with no_autocast(q.device):
@@ -128,7 +130,8 @@ def _attend(decoder: "Decoder", inputs: AttentionInputs, options: AttentionOptio
         if g is not None:
             decoder.sum_gates()
         local = LocalPartial(out.to(wide), lse, options.scale * q.to(wide), g if g is None else g.cumsum(1))
-        return decoder.attend(local).to(q.dtype)
+        out, lse = decoder.attend(local)
+    return out.to(q.dtype), lse
 
 
 def _tail_tensors(inputs: AttentionInputs) -> Tensors:
@@ -151,7 +154,7 @@ def _continue(
     inputs: AttentionInputs,
     options: AttentionOptions,
     backend: str,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """Any number of tokens: attend among the tail and them, then to the frozen keys, then fold."""
     q, v, new = inputs.q, inputs.v, _tail_tensors(inputs)
     (length, committed), (new_length, new_committed) = (seqlens.unbind(1) for seqlens in decode.seqlens)
@@ -168,12 +171,12 @@ def _continue(
     k, w, beta, g = recent["k"], recent["w"], recent["beta"], recent.get("g")
     queries = rings.take(q, boundary - length, most + decode.tokens) if most else q
     with no_autocast(q.device):
-        out, lse = decoder.attend_within(AttentionInputs(queries, k, since_boundary(values, v), w, beta, g))
-        out = of_this_call(out)
+        within = AttentionInputs(queries, k, since_boundary(values, v), w, beta, g, sinks=inputs.sinks)
+        out, lse = map(of_this_call, decoder.attend_within(within))
         if decode.most(boundary, 1):
             carried = of_this_call(carry_back(queries, w, beta, options.scale, backend))
             gates = None if g is None else of_this_call(g.cumsum(1))
-            out = decoder.attend(LocalPartial(out.to(w.dtype), of_this_call(lse), carried, gates))
+            out, lse = decoder.attend(LocalPartial(out.to(w.dtype), lse, carried, gates))
 
         moved = new_boundary - boundary
         passed = (decode.most(committed - boundary, FOLD - 1) + decode.tokens) // FOLD * FOLD
@@ -184,7 +187,7 @@ def _continue(
     rings.write(values, v, length, new_length)
     for name, x in new.items():
         rings.write(getattr(cache, name), x, length, new_length)
-    return out.to(v.dtype)
+    return out.to(v.dtype), lse
 
 
 def _fold(

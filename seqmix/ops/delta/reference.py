@@ -27,5 +27,5 @@ def delta_rule(inputs: DeltaInputs, options: DeltaOptions) -> tuple[Tensor, Tens
     if initial_state is None:
         initial_state = rows[0].new_zeros(len(documents) * len(q), v.shape[2], k.shape[3], v.shape[3])
     states = initial_state.unflatten(0, (len(documents), len(q)))
-    out, final = run_recurrence(step, rows, documents, [(state,) for state in states])
+    out, final = run_recurrence(step, rows, documents, [(state,) for state in states], v.shape[3])
     return out.to(v.dtype), torch.cat([state for (state,) in final]) + zero_of(rows)

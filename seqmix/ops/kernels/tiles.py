@@ -16,7 +16,7 @@ TmaDescriptor: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
 
-_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -86,7 +86,7 @@ def prefetch_rows(base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WI
     A long kernel loads each tile just before it needs it, and would otherwise wait out memory's latency for
     one tile after another.
     """
-    if _COMPILED:
+    if COMPILED:
         LINE: tl.constexpr = min(WIDTH, 1024 // base.dtype.element_ty.primitive_bitwidth)
         lines = (
             cells(base + row * WIDTH, row_stride * WIDTH, live.shape[0], 1)
@@ -149,7 +149,7 @@ def downcast(x: Tile, DTYPE: tl.constexpr) -> Tile:
     Left to itself the compiler converts a masked or long-lived tile one number at a time, at a quarter of
     the rate, and gives each a register of its own.
     """
-    if _COMPILED and x.dtype == tl.float32 and DTYPE.primitive_bitwidth == 16:
+    if COMPILED and x.dtype == tl.float32 and DTYPE.primitive_bitwidth == 16:
         convert: tl.constexpr = (
             "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE.is_fp16() else "cvt.rn.bf16x2.f32 $0, $2, $1;"
         )

@@ -32,11 +32,11 @@ def budget(op: str, name: str, family: str, dtype: torch.dtype, *, halve_beta: b
             # One key with beta = 1 erases all that a gate acts on, so the exact gradient is nearly 0 under
             # any decay. bfloat16 cannot resolve the floor there; the error is held against the usual size.
             on_repeat /= GATE_FLOOR
-    elif name == "out":
+    elif name in ("out", "lse"):
         usual, on_repeat = 5e-3, 1e-2
     elif name in ("dq", "dk", "dv"):
         usual, on_repeat = 1.2e-2, 3e-2
-    elif name == "dg":
+    elif name in ("dg", "dsinks"):
         usual, on_repeat = 5e-2, 5e-2
     else:
         usual, on_repeat = 5e-2, FINITE

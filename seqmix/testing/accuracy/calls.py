@@ -23,12 +23,13 @@ Tensors = dict[str, Tensor]
 
 
 def call(op: str, inputs: Mapping[str, Tensor], **options: Any) -> Tensors:
-    """Run ``op`` forward: ``out``, and ``state`` for the delta rule."""
+    """Run ``op`` forward: ``out``, and any ``lse`` or ``state``."""
     arguments: dict[str, Any] = {**inputs, **options}
     if op in LAYER_OPS:
         return {"out": LAYER_OPS[op](**arguments)}
     if op != "delta_rule":
-        return {"out": getattr(ops, op)(**arguments)}
+        result = getattr(ops, op)(**arguments)
+        return {"out": result} if isinstance(result, Tensor) else {"out": result[0], "lse": result[1]}
     out, state = ops.delta_rule(**{"output_final_state": True, **arguments})
     return {"out": out} if state is None else {"out": out, "state": state}
 

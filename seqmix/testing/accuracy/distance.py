@@ -45,7 +45,7 @@ def errors(
         """``|dy| rms(y)``, summed over the results in the loss."""
         size = 0.0
         for name, dy in upstream.items():
-            index = (slice(None), slice(None), head) if name == "out" else (slice(None), head)
+            index = (slice(None), head) if name == "state" else (slice(None), slice(None), head)
             y = exact[name][index]
             size += _norm(dy[index]) * _norm(y) / math.sqrt(max(y.numel(), 1))
         return size

@@ -1,6 +1,6 @@
 """The backward of forward.py: flash attention's for each node, from the top of the tree down.
 
-    ds = p * (do v' - delta),    delta = do . out
+    ds = p * (do v' - delta),    delta = do . out - d_lse
     dQ_R = ds K_L + dQ_up P_L        dK_L = ds' Q_R + dK_up P_R'
 
 Queries and keys have a kernel each, so that no sum needs an atomic and results repeat bit for bit.
@@ -15,6 +15,7 @@ from torch import Tensor
 from seqmix.ops.attn.kernels import scaling
 from seqmix.ops.attn.kernels.forward import hide_keys, load_chunk, visible_keys
 from seqmix.ops.attn.kernels.layout import product_index, token_row, tree_row
+from seqmix.ops.attn.kernels.softcap import split_factor, tanh
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     Pointer,
@@ -37,13 +38,15 @@ class RowStats(NamedTuple):
     """The softmax's numbers for each query."""
 
     lse: Tensor  # [B * HQ, padded] the logarithm of its denominator
-    delta: Tensor  # [B * HQ, padded] d_out . out
+    delta: Tensor  # [B * HQ, padded] d_out . out - d_lse
     d_gates: Tensor | None  # [B * HQ, levels + 1, padded] zeroed, and filled for gate_gradient
 
 
 @triton.jit
-def _factor_and_boost(norms: Pointer, scale: Scalar) -> tl.tuple:
-    return scaling.by_row(scaling.logit_factor(norms, scale)), scaling.by_row(scaling.gradient_boost(norms))
+def _factors(norms: Pointer, scale: Scalar, softcap: Scalar) -> tl.tuple:
+    """``split_factor`` for the logits, and the boost for their gradients."""
+    inner, factor = split_factor(scaling.by_row(scaling.logit_factor(norms, scale)), softcap)
+    return inner, factor, scaling.by_row(scaling.gradient_boost(norms))
 
 
 @triton.jit
@@ -89,7 +92,7 @@ def path_bwd_dq(
     own_values = load_rows(v, token_row(key_head, chunk * CHUNK, length, heads), heads, token < length, V)
     own_weights = tl.load(block(diagonal.weights, head * chunks + chunk, CHUNK, CHUNK))
     norms = scaling.norms_of(scales, key_head, token, heads)
-    factor, boost = _factor_and_boost(norms, scale)
+    inner, factor, boost = _factors(norms, scale, terms.softcap)
     first, seen_from, open_from = visible_keys(terms.first_key, head, chunk, padded, CHUNK)
     lse_i = tl.load(stats.lse + head * padded + token)
     delta_i = tl.load(stats.delta + head * padded + token)[:, None] * boost
@@ -100,10 +103,12 @@ def path_bwd_dq(
 
     d_own = tl.dot(do, tl.trans(own_values), None, PRECISION) * boost - delta_i
     d_own = _weigh(share[:, None] * own_weights, d_own, scales.seq_idx is not None)
-    tl.store(block(d_diagonal, head * chunks + chunk, CHUNK, CHUNK), d_own)
     if stats.d_gates is not None:
         straddling = strict_lower(d_own)
         d_gates = tl.sum(straddling, 1) - tl.sum(straddling, 0)
+    if terms.softcap is not None:
+        d_own *= tl.load(block(diagonal.slopes, head * chunks + chunk, CHUNK, CHUNK))
+    tl.store(block(d_diagonal, head * chunks + chunk, CHUNK, CHUNK), d_own)
 
     dq = tl.zeros([CHUNK, K], tl.float32)
     for depth in range(levels):
@@ -134,6 +139,9 @@ def path_bwd_dq(
                         values = load_chunk(v_desc, key_head, other, heads)
                         logits = tl.dot(queries, tl.trans(keys), None, PRECISION)
                         dp = tl.dot(do, tl.trans(values), None, PRECISION)
+                        if terms.softcap is not None:
+                            capped = tanh(logits * inner, keys.dtype)
+                            logits = capped
                         logits = logits * factor + shift[:, None]
                         if terms.gates is not None:
                             logits += gate_desc.load([gate_row, other * CHUNK])
@@ -144,6 +152,8 @@ def path_bwd_dq(
                         )
                         if stats.d_gates is not None:
                             d_gates += tl.sum(ds, 1)
+                        if terms.softcap is not None:
+                            ds *= 1 - capped * capped
                         dq = tl.dot(ds.to(keys.dtype), keys, dq, PRECISION)
             # A leaf gets its gradient even if that is 0.
             if tree.products is not None and (seen_from < midpoint or midpoint == chunk):
@@ -193,7 +203,7 @@ def path_bwd_dkv(
     row = token_row(head, chunk * CHUNK, length, heads)
     values = load_rows(v, row, heads, token < length, V)
     norms = scaling.norms_of(scales, head, token, heads)
-    factor, boost = _factor_and_boost(norms, scale)
+    inner, factor, boost = _factors(norms, scale, terms.softcap)
 
     d_values = tl.zeros([CHUNK, V], tl.float32)
     seen_until = chunks if terms.first_key is None else 0
@@ -243,8 +253,11 @@ def path_bwd_dkv(
                         for other in range(edge if masked else midpoint, end if masked else edge):
                             queries = q_desc.load([query_row + (other - midpoint) * CHUNK, 0])
                             do = load_chunk(do_desc, query_head, other, heads * group)
-                            logits = tl.dot(keys, tl.trans(queries), None, PRECISION) * factor
-                            logits -= shift_desc.load([shift_row, other * CHUNK])
+                            logits = tl.dot(keys, tl.trans(queries), None, PRECISION)
+                            if terms.softcap is not None:
+                                capped = tanh(logits * inner, keys.dtype)
+                                logits = capped
+                            logits = logits * factor - shift_desc.load([shift_row, other * CHUNK])
                             if terms.gates is not None:
                                 logits += key_gates[:, None]
                             if masked:
@@ -261,6 +274,8 @@ def path_bwd_dkv(
                             )
                             if stats.d_gates is not None:
                                 d_gates -= tl.sum(ds, 1)
+                            if terms.softcap is not None:
+                                ds *= 1 - capped * capped
                             dk = tl.dot(ds.to(queries.dtype), queries, dk, PRECISION)
                     if stats.d_gates is not None:
                         tl.store(

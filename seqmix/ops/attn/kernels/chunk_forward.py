@@ -20,6 +20,7 @@ from seqmix.ops.attn.kernels.layout import (
     product_index,
     token_row,
 )
+from seqmix.ops.attn.kernels.softcap import split_factor, tanh
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     Pointer,
@@ -84,14 +85,19 @@ def diagonal_softmax(
     gates: tl.tuple,
     norms: Pointer,
     scale: Scalar,
+    softcap: Scalar,
     query_head: Scalar,
     chunk: Scalar,
     padded: Scalar,
 ) -> None:
-    """Scale, gate and mask the logits within a chunk, and store their softmax."""
+    """Scale, cap, gate and mask the logits within a chunk, and store their softmax."""
     CHUNK: tl.constexpr = logits.shape[0]
     chunks, token = padded // CHUNK, chunk * CHUNK + tl.arange(0, CHUNK)
-    logits *= scaling.by_row(scaling.logit_factor(norms, scale))
+    inner, factor = split_factor(scaling.by_row(scaling.logit_factor(norms, scale)), softcap)
+    if softcap is not None:
+        logits = tanh(logits * inner, diagonal.weights.dtype.element_ty)
+        tl.store(block(diagonal.slopes, query_head * chunks + chunk, CHUNK, CHUNK), 1 - logits * logits)
+    logits *= factor
     if gates is not None:
         total = tl.load(gates.cumsum + query_head * padded + token)
         logits += (total[:, None] - total[None, :]).to(tl.float32)
@@ -117,6 +123,7 @@ def path_fwd_chunk(
     tree: tl.tuple,
     diagonal: tl.tuple,
     scale: Scalar,
+    softcap: Scalar,
     length: Scalar,
     padded: Scalar,
     levels: Scalar,
@@ -154,7 +161,9 @@ def path_fwd_chunk(
         queries = load_scaled(inputs.q, row * group + member, heads * group, inside, query_scale, K, DTYPE)
         a = downcast(lower(tl.dot(queries, tl.trans(w), None, PRECISION)), DTYPE)
         logits = tl.dot(a, minus_c, tl.dot(queries, tl.trans(keys), None, PRECISION), PRECISION)
-        diagonal_softmax(diagonal, logits, inputs.first, gates, norms, scale, query_head, chunk, padded)
+        diagonal_softmax(
+            diagonal, logits, inputs.first, gates, norms, scale, softcap, query_head, chunk, padded
+        )
         query_row, needed = leaf_row(query_head, chunk, padded, levels, QUERIES, CHUNK)
         store_rows(
             tree.queries, query_row, 1, needed, K, tl.dot(a, minus_u, queries.to(tl.float32), PRECISION)

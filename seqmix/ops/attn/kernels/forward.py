@@ -13,8 +13,19 @@ from torch import Tensor
 
 from seqmix.ops.attn.kernels import scaling
 from seqmix.ops.attn.kernels.layout import token_row, tree_row
+from seqmix.ops.attn.kernels.softcap import split_factor, tanh
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, TmaDescriptor, block, cells, program, store_rows
+from seqmix.ops.kernels.tiles import (
+    LOG2_E,
+    Pointer,
+    Scalar,
+    Tile,
+    TmaDescriptor,
+    block,
+    cells,
+    program,
+    store_rows,
+)
 
 
 class LogitTerms(NamedTuple):
@@ -22,6 +33,7 @@ class LogitTerms(NamedTuple):
 
     first_key: Tensor | None  # [B * HQ, padded] a query's first visible key
     gates: Tensor | None  # [B * HQ, levels, padded] see gates.py
+    softcap: float | None
 
 
 @triton.jit
@@ -80,6 +92,7 @@ def path_fwd(
     k_desc: TmaDescriptor,
     v_desc: TmaDescriptor,
     gate_desc: TmaDescriptor,
+    sinks: Pointer,
     out: Pointer,
     lse: Pointer,
     exact_out: Pointer,
@@ -105,6 +118,7 @@ def path_fwd(
     chunk, key_head = padded // CHUNK - 1 - place, head // group  # The longest programs go first.
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     factor = scaling.logit_factor(scaling.norms_of(scales, key_head, token, heads), scale)
+    inner, factor = split_factor(factor, terms.softcap)
     first, seen_from, open_from = visible_keys(terms.first_key, head, chunk, padded, CHUNK)
 
     p = tl.load(block(diagonal.weights, head * (padded // CHUNK) + chunk, CHUNK, CHUNK)).to(tl.float32)
@@ -140,6 +154,8 @@ def path_fwd(
                         key_gates = gate_desc.load([gate_row, other * CHUNK])
                     logits = tl.dot(queries, tl.trans(keys), None, PRECISION)
                     acc = _add_values(acc, p, alpha, values, PRECISION)
+                    if terms.softcap is not None:
+                        logits = tanh(logits * scaling.by_row(inner), keys.dtype)
                     if terms.gates is not None:
                         logits = logits * scaling.by_row(factor) + key_gates
                     if masked:
@@ -150,6 +166,10 @@ def path_fwd(
             m_i = m_level if terms.gates is None else m_i + (m_level - entering)
     acc = _add_values(acc, p, alpha, load_chunk(v_desc, key_head, waiting, heads), PRECISION)
 
+    if sinks is not None:
+        sink = tl.full([CHUNK, 1], LOG2_E, tl.float32) * tl.load(sinks + head % (heads * group))
+        _, alpha, l_i, m_i = _online_softmax(sink, tl.full([], 1.0, tl.float32), l_i, m_i)
+        acc *= alpha[:, None]
     l_i = tl.where(l_i == 0, 1.0, l_i)  # Padding sees no key at all.
     tl.store(lse + head * padded + token, m_i + tl.log2(l_i))
     row = token_row(head, chunk * CHUNK, length, heads * group)

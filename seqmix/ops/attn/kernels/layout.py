@@ -107,18 +107,20 @@ class Diagonal(NamedTuple):
     weights: Tensor  # [B * HQ, padded, chunk] in the dtype of v
     row_max: Tensor  # [B * HQ, padded] the logit, in base 2, that has weight 1
     row_sum: Tensor  # [B * HQ, padded]
+    slopes: Tensor | None = None  # like weights: the soft cap's, at each logit
 
 
-def new_tree(like: Tensor, plan: Plan, *, reflects: bool) -> tuple[Tree, Diagonal]:
+def new_tree(like: Tensor, plan: Plan, *, reflects: bool, is_capped: bool) -> tuple[Tree, Diagonal]:
     """``like`` has the dtype of v."""
     formats, padded, size = plan.formats, plan.sizes.padded, plan.formats.key_size
     rows = plan.tree_rows if reflects else padded
     new = functools.partial(like.new_empty, dtype=formats.bounded)
     products = new(plan.key_heads, 2 * plan.chunks, size, size) if reflects else None
-    row_stats = (like.new_empty(plan.query_heads, padded, dtype=torch.float32) for _ in range(2))
+    weights = like.new_empty(plan.query_heads, padded, formats.chunk)
+    row_max, row_sum = (like.new_empty(plan.query_heads, padded, dtype=torch.float32) for _ in range(2))
     return (
         Tree(new(plan.query_heads, rows, size), new(plan.key_heads, rows, size), products),
-        Diagonal(like.new_empty(plan.query_heads, padded, formats.chunk), *row_stats),
+        Diagonal(weights, row_max, row_sum, torch.empty_like(weights) if is_capped else None),
     )
 
 

@@ -25,6 +25,7 @@ from seqmix.ops.attn.kernels.tree import build_tree, leaf_gradients
 from seqmix.ops.kernels import configs
 from seqmix.ops.kernels.configs import ROWS, LaunchConfig
 from seqmix.ops.kernels.launch import launch, pad_aligned, tma_descriptor, tma_rows, tma_tokens, trim
+from seqmix.ops.kernels.tiles import LOG2_E
 
 
 class Saved(NamedTuple):
@@ -37,7 +38,7 @@ class Saved(NamedTuple):
     kept: tuple[Tree, Diagonal] | None
 
     def flatten(self) -> list[Any]:
-        return [*self[:3], *self.reflections, *(x for part in self.kept or () for x in part)]
+        return [*self[:3], *self.reflections, *(x for part in self.kept or () for x in part if x is not None)]
 
     @classmethod
     def unflatten(cls, tensors: list[Tensor]) -> "Saved":
@@ -63,7 +64,9 @@ def new_saved(inputs: AttentionInputs, options: AttentionOptions, training: bool
             q.new_empty(tokens, dtype=torch.float32),
             q.new_empty(*tokens, formats.chunk, dtype=formats.bounded),
         ),
-        new_tree(v, plan_for(q, k, v), reflects=True) if keeps else None,
+        new_tree(v, plan_for(q, k, v), reflects=True, is_capped=options.softcap is not None)
+        if keeps
+        else None,
     )
 
 
@@ -71,7 +74,7 @@ class PathCall:
     """One call's inputs as the kernels want them, and the steps that its two passes share."""
 
     def __init__(self, inputs: AttentionInputs, options: AttentionOptions, *, reflects: bool) -> None:
-        q, k, v, _, _, g, cu_seqlens = inputs
+        q, k, v, _, _, g, cu_seqlens, sinks = inputs
         self.given, self.options, self.reflects = inputs, options, reflects
         self.plan = plan = plan_for(q, k, v)
         self.first = self.seq_idx = None
@@ -81,7 +84,7 @@ class PathCall:
             self.first = varlen.first_visible(plan.sizes.padded, options.window, cu_seqlens, q.device)
         self.q, self.k = (pad_aligned(x, plan.formats.key_size) for x in (q, k))
         self.v = pad_aligned(v, plan.formats.value_size)
-        self.g = None if g is None else pad_aligned(g.float())
+        self.g, self.sinks = (None if x is None else pad_aligned(x.float()) for x in (g, sinks))
 
     def forward(self, training: bool) -> list[Tensor]:
         """The output, ``Saved``, and for a packed row the clean q, k and v that the backward must get."""
@@ -98,17 +101,28 @@ class PathCall:
         self._preprocess(path_fwd_preprocess, inputs, v, scales, *clean, K=plan.formats.key_size)
 
         gates = self._gates(scales)
-        tree, diagonal = saved.kept or new_tree(self.v, plan, reflects=self.reflects)
+        tree, diagonal = saved.kept or self._new_tree()
         terms = self._build(tree, diagonal, saved.reflections, scales, gates)
         out = self.v.new_empty(*self.q.shape[:3], plan.formats.value_size)
         descriptors = self._descriptors(tree.keys, self.v, terms.gates)
-        tensors = tree, diagonal, terms, scales, *descriptors, out, saved.lse, saved.exact_out, int(training)
+        tensors = (
+            tree,
+            diagonal,
+            terms,
+            scales,
+            *descriptors,
+            self.sinks,
+            out,
+            saved.lse,
+            saved.exact_out,
+            int(training),
+        )
         self._attend(path_fwd, plan.query_heads, plan.configs.fwd, *tensors, STAGES=plan.configs.fwd.stages)
         clean = [trim(x, like.shape) for x, like in zip(clean, self.given[:3], strict=True) if x is not None]
         return [trim(out, (*out.shape[:3], self.given.v.shape[3])), *saved.flatten(), *clean]
 
-    def backward(self, d_out: Tensor, tensors: list[Tensor]) -> list[Tensor]:
-        """The gradients of q, k and v, then in float32 those of any w, beta and g."""
+    def backward(self, d_out: Tensor, d_lse: Tensor | None, tensors: list[Tensor]) -> list[Tensor]:
+        """The gradients of q, k and v, then in float32 those of any w, beta, g and sinks."""
         plan, sizes = self.plan, self.plan.sizes
         # A hook on saved tensors may have laid them out afresh.
         saved = Saved.unflatten([pad_aligned(x) for x in tensors])
@@ -119,8 +133,13 @@ class PathCall:
         )
         d_out, delta = pad_aligned(d_out, plan.formats.value_size), torch.empty_like(lse)
         clean = None if self.seq_idx is None else torch.empty_like(d_out)
-        self._preprocess(path_bwd_preprocess, self.v, d_out, exact_out, self.first, scales, clean, delta)
+        d_lse = None if d_lse is None else pad_aligned(d_lse)
+        self._preprocess(
+            path_bwd_preprocess, self.v, d_out, d_lse, exact_out, self.first, scales, clean, delta
+        )
         d_out = d_out if clean is None else clean
+        if d_lse is not None:
+            scaling.make_room_for_d_lse(scales.max_norm)
 
         gates = self._gates(scales)
         d_gates = None if gates is None else lse.new_zeros(plan.query_heads, sizes.levels + 1, sizes.padded)
@@ -132,7 +151,18 @@ class PathCall:
         ] + of_reflections
         if self.g is not None and gates is not None and d_gates is not None:
             gradients.append(gate_gradient(d_gates, gates, self.g, sizes))
+        if self.sinks is not None:
+            gradients.append(self._sink_gradient(self.sinks, stats, scales))
         return gradients
+
+    def _sink_gradient(self, sinks: Tensor, stats: RowStats, scales: scaling.Scales) -> Tensor:
+        """A sink has no value, so ``ds = -p delta``. It is NaN if a document's gradients are."""
+        lse, delta = (x.view(self.plan.batch, len(sinks), -1) for x in (stats.lse, stats.delta))
+        weights = torch.exp2(LOG2_E.value * sinks[:, None] - lse)
+        return scales.max_norm[..., scaling.INVALID.value].sum() - (weights * delta).sum((0, 2))
+
+    def _new_tree(self) -> tuple[Tree, Diagonal]:
+        return new_tree(self.v, self.plan, reflects=self.reflects, is_capped=self.options.softcap is not None)
 
     def _gates(self, scales: scaling.Scales) -> Gates | None:
         if self.g is None:
@@ -151,7 +181,7 @@ class PathCall:
         """Fill ``tree`` and ``diagonal``. With the result, they are all that attention reads besides v."""
         plan, sizes = self.plan, self.plan.sizes
         inputs = Inputs(self.q, self.k, self.first)
-        arguments = scales, gates, tree, diagonal, self.options.scale, *sizes
+        arguments = scales, gates, tree, diagonal, self.options.scale, self.options.softcap, *sizes
         if self.reflects:
             self._by_chunk(path_fwd_chunk, plan.configs.fwd_chunk, inputs, reflections, *arguments)
         else:
@@ -168,14 +198,14 @@ class PathCall:
             first_key = first_unpruned(gates, scales, self.plan.sizes)
         elif self.first is not None:
             first_key = self.first.repeat(self.plan.query_heads, 1) if gates is None else gates.first
-        return LogitTerms(first_key, None if gates is None else gates.split)
+        return LogitTerms(first_key, None if gates is None else gates.split, self.options.softcap)
 
     def _tree_gradients(
         self, d_out: Tensor, stats: RowStats, saved: Saved, scales: scaling.Scales, gates: Gates | None
     ) -> tuple[Tree, Tensor, Tensor]:
         """The gradients of the tree, of the logits within chunks, and of v. A rebuilt tree ends here."""
         if saved.kept is None:
-            tree, diagonal = new_tree(self.v, self.plan, reflects=self.reflects)
+            tree, diagonal = self._new_tree()
             terms = self._build(tree, diagonal, saved.reflections, scales, gates)
         else:
             (tree, diagonal), terms = saved.kept, self._logit_terms(scales, gates)

@@ -20,6 +20,7 @@ def attn_fwd_chunk(
     tree: tl.tuple,
     diagonal: tl.tuple,
     scale: Scalar,
+    softcap: Scalar,
     length: Scalar,
     padded: Scalar,
     levels: Scalar,
@@ -44,7 +45,9 @@ def attn_fwd_chunk(
         queries = load_scaled(inputs.q, row * group + member, heads * group, inside, query_scale, K, DTYPE)
         tl.store(block(tree.queries, query_head * chunks + chunk, CHUNK, K), queries)
         logits = tl.dot(queries, tl.trans(keys), None, PRECISION)
-        diagonal_softmax(diagonal, logits, inputs.first, gates, norms, scale, query_head, chunk, padded)
+        diagonal_softmax(
+            diagonal, logits, inputs.first, gates, norms, scale, softcap, query_head, chunk, padded
+        )
 
 
 @kernel

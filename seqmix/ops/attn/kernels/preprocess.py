@@ -11,7 +11,16 @@ import triton.language as tl
 from seqmix.ops.attn.kernels import scaling
 from seqmix.ops.attn.kernels.layout import real_tokens, token_row
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, load_rows, power_of_two, program, store_rows
+from seqmix.ops.kernels.tiles import (
+    LOG2_E,
+    Pointer,
+    Scalar,
+    Tile,
+    load_rows,
+    power_of_two,
+    program,
+    store_rows,
+)
 from seqmix.ops.varlen import MAX_PACKED_NORM
 
 _MAX_NORM = tl.constexpr(MAX_PACKED_NORM)
@@ -68,6 +77,7 @@ def path_fwd_preprocess(
 def path_bwd_preprocess(
     v: Pointer,
     d_out: Pointer,
+    d_lse: Pointer,
     out: Pointer,
     first: Pointer,
     scales: tl.tuple,
@@ -95,4 +105,12 @@ def path_bwd_preprocess(
         query_row = row * group + member
         outputs = load_rows(out, query_row, heads * group, real, V)
         do = _measure(d_out, clean_d_out, norms, (query_row, heads * group, real, inside), scaling.D_OUT, V)
-        tl.store(delta + (head * group + member) * padded + token, tl.sum(do * outputs, 1))
+        place, total = (head * group + member) * padded + token, tl.sum(do * outputs, 1)
+        if d_lse is not None:
+            own = tl.load(d_lse + place, real, 0.0) * LOG2_E  # The lse was in base 2.
+            if clean_d_out is not None:
+                scaling.invalidate(norms, ~(tl.abs(own) < _MAX_NORM))
+                own = tl.where(tl.abs(own) < _MAX_NORM, own, 0.0)
+            scaling.raise_to(norms, scaling.D_LSE, tl.abs(own))
+            total -= own
+        tl.store(delta + place, total)

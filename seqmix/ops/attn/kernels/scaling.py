@@ -1,7 +1,7 @@
 """Fitting queries, keys and logit gradients into float16, which rounds 8 times more finely than bfloat16.
 
 Reflections never lengthen a vector. So one power of two, taken from the longest query or key, bounds every
-level of the tree. The logit gradients are bounded likewise, by ``2 |d_out| |v|``.
+level of the tree. The logit gradients are bounded likewise, by ``2 |d_out| |v| + |d_lse|``.
 
 Each key head of each document has scales of its own. A query meets only keys of its document, so in a packed
 row every scale here is a vector, with one number for each row of a tile. In a dense row it is a scalar.
@@ -19,6 +19,7 @@ from seqmix.ops.kernels.tiles import LOG2_E, Pointer, Scalar, Tile, power_of_two
 Q, K, V, D_OUT = (tl.constexpr(column) for column in range(4))
 GAP = tl.constexpr(4)  # for pruning: how far a query's row max may lie below ``logit_bound``
 INVALID = tl.constexpr(5)  # NaN if the document held a number that had to be cleared, else 0
+D_LSE = tl.constexpr(6)  # the largest gradient of an lse
 COLUMNS = tl.constexpr(8)
 
 # The tree holds queries and keys up to this long, which leaves room above for sums and below for short ones.
@@ -113,6 +114,12 @@ def logit_factor(norms: Pointer, scale: Scalar) -> Tile:
 def gradient_boost(norms: Pointer) -> Tile:
     """The factor that every gradient inside the tree carries."""
     return 2.0**14 / _unit(norms, V) / _unit(norms, D_OUT)
+
+
+def make_room_for_d_lse(max_norm: Tensor) -> None:
+    """Raise the norm of ``d_out`` until ``gradient_boost`` allows for ``d_lse`` too."""
+    v, d_out, d_lse = (max_norm[..., column.value] for column in (V, D_OUT, D_LSE))
+    d_out.copy_(d_out.maximum(d_lse / v.masked_fill(v == 0, 1.0).clamp(min=2.0**-50)))
 
 
 @triton.jit

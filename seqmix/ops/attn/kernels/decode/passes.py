@@ -1,6 +1,5 @@
 """Attention against a cache, as sequences of launches. ``TorchDecoder`` says what the shared methods do."""
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +8,7 @@ from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
 from seqmix.ops.attn.kernels.decode import configs, fold, plain, split_kv, tail
 from seqmix.ops.attn.kernels.passes import PathCall
 from seqmix.ops.attn.kv_cache import FOLD, AnyKVCache, Crossing, LocalPartial, PathKVCache
+from seqmix.ops.attn.op import natural_lse
 from seqmix.ops.backends import on_device
 from seqmix.ops.kernels.decode import tile_width
 from seqmix.ops.kernels.launch import launch
@@ -31,24 +31,33 @@ class TritonDecoder:
         self.configs = configs.decode_configs(cache.v, width)
         self.constants = {"K": self.key_size, "WIDTH": width}
 
-    def path_step(self, inputs: AttentionInputs, *, may_fold: bool) -> Tensor:
+    def path_step(self, inputs: AttentionInputs, *, may_fold: bool) -> tuple[Tensor, Tensor]:
         """PaTH's whole call of a few tokens: three launches, and two more if a boundary may move."""
         assert isinstance(self.cache, PathKVCache)
         batch, tokens, query_heads, _ = inputs.q.shape
         cache, config = (self.seqlens, self.cache), self.configs
         sizes = *self.sizes, self.cache.k.shape[1]
-        local = self._new_local(batch * tokens * query_heads)
+        local = self._new_local(tokens)
         with on_device(self.device):
             launch(
                 tail.path_decode_tail,
                 batch * query_heads * tokens,
                 config.tail,
-                *(*cache, _contiguous(inputs), local, self.scale, self.window, tokens, *sizes),
+                *(
+                    *cache,
+                    _contiguous(inputs),
+                    local,
+                    self.scale,
+                    self.options.softcap,
+                    self.window,
+                    tokens,
+                    *sizes,
+                ),
                 V=self.value_size,
                 LOOP_TILE=config.tail.loop_tile,
                 **self.constants,
             )
-            out = self._attend(local, tokens)
+            attended = self._attend(local, tokens)
             if may_fold:
                 gates = None if inputs.g is None else self._new(batch * query_heads)
                 crossing = Crossing(self._new(self.key_heads * self.key_size**2), gates)
@@ -57,19 +66,19 @@ class TritonDecoder:
                     fold.path_decode_fold, programs, config.fold, *cache, crossing, *sizes, **self.constants
                 )
                 self.carry(crossing)
-        return out
+        return attended
 
-    def plain_step(self, inputs: AttentionInputs) -> Tensor:
+    def plain_step(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
         """Plain attention's whole call of a few tokens: three launches, or four with a gate."""
         batch, tokens, query_heads, _ = inputs.q.shape
-        local = self._new_local(batch * tokens * query_heads)
+        local = self._new_local(tokens)
         with on_device(self.device):
             launch(
                 plain.attn_decode_append,
                 batch * tokens * query_heads,
                 self.configs.rows,
                 *(self.seqlens, self.cache, _contiguous(inputs), local),
-                *(self.scale, self.window, tokens, *self.sizes),
+                *(self.scale, self.options.softcap, self.window, tokens, *self.sizes),
                 V=self.value_size,
                 **self.constants,
             )
@@ -78,14 +87,13 @@ class TritonDecoder:
             return self._attend(local, tokens)
 
     def attend_within(self, inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
-        q = inputs.q
         with on_device(self.device):
             out, lse, *_ = PathCall(inputs, self.options, reflects=inputs.w is not None).forward(
                 training=False
             )
-        return out, math.log(2) * lse.view(len(q), q.shape[2], -1)[..., : q.shape[1]].mT
+        return out, natural_lse(lse, inputs.q)
 
-    def attend(self, local: LocalPartial) -> Tensor:
+    def attend(self, local: LocalPartial) -> tuple[Tensor, Tensor]:
         with on_device(self.device):
             return self._attend(_contiguous(local), local.out.shape[1])
 
@@ -121,7 +129,7 @@ class TritonDecoder:
                 **self.constants,
             )
 
-    def _attend(self, local: LocalPartial, tokens: int) -> Tensor:
+    def _attend(self, local: LocalPartial, tokens: int) -> tuple[Tensor, Tensor]:
         config = self.configs.attend if tokens <= MAX_DECODE_TOKENS else self.configs.attend_many
         tiles = self.key_heads * -(-tokens * self.group // config.tile)
         num_splits = self._num_splits(tiles, self.configs.attend_programs)
@@ -133,7 +141,17 @@ class TritonDecoder:
             split_kv.attn_decode_split_kv,
             tiles * num_splits,
             config,
-            *(self.seqlens, self.cache, local, splits, self.window, num_splits, tokens, *self.sizes),
+            *(
+                self.seqlens,
+                self.cache,
+                local,
+                splits,
+                self.options.softcap,
+                self.window,
+                num_splits,
+                tokens,
+                *self.sizes,
+            ),
             V=self.value_size,
             TILE=config.tile,
             LOOP_TILE=config.loop_tile,
@@ -151,17 +169,17 @@ class TritonDecoder:
             WIDTH=self.constants["WIDTH"],
             LOOP_TILE=self.configs.combine.loop_tile,
         )
-        return out
+        return out, local.lse
 
     def _num_splits(self, programs: int, wanted: int) -> int:
         """Into how many shares to split the keys. Each could hold two tiles or more."""
         return max(1, min(wanted // programs, self.sizes[2] // (2 * FOLD)))
 
-    def _new_local(self, queries: int) -> LocalPartial:
+    def _new_local(self, tokens: int) -> LocalPartial:
+        lse = self.cache.sizes.new_empty(self.batch, tokens, self.query_heads)
+        queries = lse.numel()
         out, carried = self._new(queries * self.value_size), self._new(queries * self.key_size)
-        return LocalPartial(
-            out, self._new(queries), carried, None if self.cache.g is None else self._new(queries)
-        )
+        return LocalPartial(out, lse, carried, None if self.cache.g is None else self._new(queries))
 
     def _new(self, count: int) -> Tensor:
         """Room that only kernels use, and so needs no shape."""

@@ -4,6 +4,7 @@ import triton.language as tl
 
 from seqmix.ops.attn.kernels.decode.tail import online_softmax, store_local
 from seqmix.ops.attn.kernels.layout import NO_MAX
+from seqmix.ops.attn.kernels.softcap import capped
 from seqmix.ops.kernels.decode import kernel, length_of, load_vector, place, store_vector
 from seqmix.ops.kernels.tiles import Scalar, power_of_two, program
 
@@ -15,6 +16,7 @@ def attn_decode_append(
     inputs: tl.tuple,
     local: tl.tuple,
     scale: Scalar,
+    softcap: Scalar,
     window: Scalar,
     tokens: Scalar,
     heads: Scalar,
@@ -34,11 +36,11 @@ def attn_decode_append(
     out, l_i, m_i, gate = tl.zeros([WIDTH], tl.float32), 0.0, tl.full([], NO_MAX, tl.float32), 0.0
     for back in range(tl.where(is_real, tl.minimum(token + 1, window), 0)):
         other = place(head, token - back, tokens, heads)
-        logit = tl.sum(load_vector(inputs.k, other, True, K, WIDTH) * query) + gate
+        logit = capped(tl.sum(load_vector(inputs.k, other, True, K, WIDTH) * query), softcap) + gate
         out, l_i, m_i = online_softmax(out, l_i, m_i, logit, load_vector(inputs.v, other, True, V, WIDTH))
         if inputs.g is not None:
             gate += tl.load(inputs.g + other * group + query_head % group)
-    store_local(local, at, (out, l_i, m_i), query, gate, K, V)
+    store_local(local, inputs.sinks, query_head % (heads * group), at, (out, l_i, m_i), query, gate, K, V)
 
     if is_real:
         if inputs.g is not None:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from seqmix.ops.attn.kernels.decode.layout import boundary_of, split_range
 from seqmix.ops.attn.kernels.layout import NO_MAX
+from seqmix.ops.attn.kernels.softcap import capped
 from seqmix.ops.kernels.decode import (
     kernel,
     length_of,
@@ -41,6 +42,7 @@ def attn_decode_split_kv(
     cache: tl.tuple,
     local: tl.tuple,
     splits: tl.tuple,
+    softcap: Scalar,
     window: Scalar,
     num_splits: Scalar,
     tokens: Scalar,
@@ -78,7 +80,7 @@ def attn_decode_split_kv(
         slot = tl.multiple_of(head * slots + position % slots, LOOP_TILE) + offset
         keys = load_vectors(cache.keys, slot, K, KEY_WIDTH)
         logits = tl.dot(queries, tl.trans(keys), None, "tf32x3")
-        logits *= size[:, None] * tl.load(cache.sizes + slot)[None, :]
+        logits = capped(logits * (size[:, None] * tl.load(cache.sizes + slot)[None, :]), softcap)
         if cache.gates is not None:
             corner = tl.multiple_of((head * group + member) * slots + position % slots, LOOP_TILE)
             logits += tl.load(cache.gates + corner[:, None] + offset[None, :])
@@ -111,7 +113,7 @@ def attn_decode_combine(
     WIDTH: tl.constexpr,
     LOOP_TILE: tl.constexpr,
 ) -> None:
-    """One query of one query head."""
+    """One query of one query head. Its lse replaces the local one."""
     at = tl.program_id(0).to(tl.int64)
     acc, l_i, m_i = load_vector(local.out, at, True, V, WIDTH), 1.0, tl.load(local.lse + at)
     for done in range(0, num_splits, LOOP_TILE):
@@ -124,3 +126,4 @@ def attn_decode_combine(
         acc = acc * alpha + tl.sum(weights[:, None] * averages, 0)
         l_i, m_i = l_i * alpha + tl.sum(weights), m_new
     store_vector(out, at, V, acc / l_i)
+    tl.store(local.lse + at, m_i + tl.log(l_i))

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from seqmix.ops.attn.kernels.decode.layout import boundary_of
 from seqmix.ops.attn.kernels.layout import NO_MAX
+from seqmix.ops.attn.kernels.softcap import capped
 from seqmix.ops.kernels.decode import (
     kernel,
     length_of,
@@ -20,7 +21,7 @@ from seqmix.ops.kernels.decode import (
     place,
     store_vector,
 )
-from seqmix.ops.kernels.tiles import Scalar, Tile, program
+from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, program
 
 
 @triton.jit
@@ -98,11 +99,13 @@ def online_softmax(out: Tile, l_i: Scalar, m_i: Scalar, logit: Scalar, v: Tile) 
 
 
 @triton.jit
-def _cross(token: tl.tuple, live: Scalar, softmax: tl.tuple, query: Tile, gate: Scalar) -> tl.tuple:
+def _cross(
+    token: tl.tuple, live: Scalar, softmax: tl.tuple, query: Tile, gate: Scalar, softcap: Scalar
+) -> tl.tuple:
     """Attend to a token, and carry the query and its gate past it."""
     k, v, w, beta, g = token
     out, l_i, m_i = softmax
-    logit = tl.where(live, tl.sum(k * query) + gate, float("-inf"))
+    logit = tl.where(live, capped(tl.sum(k * query), softcap) + gate, float("-inf"))
     query -= (beta * tl.sum(w * query)) * w
     return online_softmax(out, l_i, m_i, logit, v), query, gate + g
 
@@ -110,6 +113,8 @@ def _cross(token: tl.tuple, live: Scalar, softmax: tl.tuple, query: Tile, gate: 
 @triton.jit
 def store_local(
     local: tl.tuple,
+    sinks: Pointer,
+    head: Scalar,
     at: Scalar,
     softmax: tl.tuple,
     query: Tile,
@@ -117,7 +122,10 @@ def store_local(
     K: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
+    """Any sink of the query's ``head`` counts as one of its local keys."""
     out, l_i, m_i = softmax
+    if sinks is not None:
+        out, l_i, m_i = online_softmax(out, l_i, m_i, tl.load(sinks + head), 0.0)
     l_i = tl.maximum(l_i, 1.0)  # Padding sees no key at all.
     store_vector(local.out, at, V, out / l_i)
     tl.store(local.lse + at, m_i + tl.log(l_i))
@@ -133,6 +141,7 @@ def path_decode_tail(
     inputs: tl.tuple,
     local: tl.tuple,
     scale: Scalar,
+    softcap: Scalar,
     window: Scalar,
     tokens: Scalar,
     heads: Scalar,
@@ -166,7 +175,7 @@ def path_decode_tail(
         current = earlier
         if back < token:
             earlier = _fetch_input(inputs, at - (back + 1) * heads * group, group, K, V, WIDTH)
-        softmax, query, gate = _cross(current, True, softmax, query, gate)
+        softmax, query, gate = _cross(current, True, softmax, query, gate, softcap)
 
     for done in range(0, tl.where(is_real, last_run + LOOP_TILE - first, 0), LOOP_TILE):
         run, start = upcoming, last_run - done
@@ -175,5 +184,5 @@ def path_decode_tail(
         )
         for t in tl.static_range(LOOP_TILE - 1, -1, -1):
             live = (first <= start + t) & (start + t < length)
-            softmax, query, gate = _cross(run[t], live, softmax, query, gate)
-    store_local(local, at, softmax, query, gate, K, V)
+            softmax, query, gate = _cross(run[t], live, softmax, query, gate, softcap)
+    store_local(local, inputs.sinks, query_head % (heads * group), at, softmax, query, gate, K, V)
