@@ -1,4 +1,4 @@
-"""From token ids to hidden states: the embedding, the blocks and the final norm."""
+"""From token ids to hidden states: the embedding, the blocks and the final norm. Then the output layer."""
 
 import functools
 import itertools
@@ -37,7 +37,7 @@ def _mixer_of(block: nn.Module) -> Any:
 
 
 class Backbone(nn.Module):
-    """The modules of a `HybridLM` and the pass through them, which transformers' form of it shares.
+    """The modules below a `HybridLM`'s output layer and the pass through them, shared with transformers.
 
     It is a base class and not a submodule, so that its tensors have their saved names with no prefix.
     """
@@ -86,22 +86,7 @@ class Backbone(nn.Module):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, spec) for spec in config.mixer_types)
         self.norm = NORMS[config.norm](config.hidden_size, config.norm_eps)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-        self._tie()
         _check_one_stream(self.layers)
-
-    def _tie(self) -> None:
-        """The shared weight keeps the output layer's start values: an embedding's would give huge logits."""
-        if self.config.tie_word_embeddings:
-            self.embed_tokens.weight = self.lm_head.weight
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to_empty` makes a new parameter for each use of a tied one."""
-        was_tied = self.embed_tokens.weight is self.lm_head.weight
-        super()._apply(fn, recurse)
-        if was_tied:
-            self._tie()
-        return self
 
     def _hidden_states(
         self,
@@ -183,3 +168,25 @@ class Backbone(nn.Module):
                 raise ValueError(
                     f"input_ids must be in 0 to {self.config.vocab_size - 1}, got {int(outside[0])}"
                 )
+
+
+class LanguageModel(Backbone):
+    """A backbone with the output layer, which may share the embedding's weight."""
+
+    def _add_modules(self, config: HybridConfig) -> None:
+        super()._add_modules(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self._tie()
+
+    def _tie(self) -> None:
+        """The shared weight keeps the output layer's start values: an embedding's would give huge logits."""
+        if self.config.tie_word_embeddings:
+            self.embed_tokens.weight = self.lm_head.weight
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to_empty` makes a new parameter for each use of a tied one."""
+        was_tied = self.embed_tokens.weight is self.lm_head.weight
+        super()._apply(fn, recurse)
+        if was_tied:
+            self._tie()
+        return self

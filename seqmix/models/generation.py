@@ -12,7 +12,7 @@ from torch import Tensor
 from seqmix.layers.options import positive_int, whole_number
 from seqmix.layers.padding import real_tokens
 from seqmix.layers.precision import upcast
-from seqmix.models.backbone import Backbone
+from seqmix.models.backbone import LanguageModel
 from seqmix.ops.checks import check_flag
 
 
@@ -59,7 +59,7 @@ def _number(name: str, value: object) -> float:
 
 @torch.no_grad()
 def generate_tokens(
-    model: Backbone,
+    model: LanguageModel,
     input_ids: Tensor,
     attention_mask: Tensor | None,
     max_new_tokens: int,
@@ -108,7 +108,7 @@ def _end_tokens(given: int | Sequence[int] | None, vocab_size: int) -> list[int]
     return tokens
 
 
-def _last_real(model: Backbone, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+def _last_real(model: LanguageModel, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
     """The index of each prompt's last real token."""
     real = real_tokens(model._check_layout(input_ids), None, attention_mask)
     if input_ids.numel() == 0:

@@ -11,12 +11,12 @@ from torch import Tensor
 from seqmix.layers.base import reset_children
 from seqmix.layers.cache import Cache
 from seqmix.models import generation, rebuild, storage
-from seqmix.models.backbone import Backbone
+from seqmix.models.backbone import LanguageModel
 from seqmix.models.config import HybridConfig
 from seqmix.models.loss import IGNORED, token_losses
 
 
-class HybridLM(Backbone):
+class HybridLM(LanguageModel):
     """An embedding, the pre-norm blocks that `config` describes, a final norm and an output layer."""
 
     config: HybridConfig

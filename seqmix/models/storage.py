@@ -1,4 +1,4 @@
-"""A saved model's folder: config.json and model.safetensors.
+"""A saved model's folder: config.json and model.safetensors, with the module of `remote_code` beside them.
 
 A save writes both files into `.saved/`, deletes the old config.json, and moves them out. That deletion is the
 one step that changes the model: until then the old files count, and from then on the new ones, wherever
@@ -23,6 +23,7 @@ from filelock import FileLock
 from safetensors import SafetensorError
 from torch import Tensor
 
+from seqmix.models import remote_code
 from seqmix.models.config import MODEL_TYPE, HybridConfig
 from seqmix.models.rebuild import MISMATCH
 
@@ -37,7 +38,7 @@ def write_model(folder: Path, config: HybridConfig, tensors: Mapping[str, Tensor
     if config.tie_word_embeddings:
         tensors = complete_tie(MISMATCH, tensors)
         del tensors[_HEAD]
-    stored = config.to_dict()
+    stored = config.to_dict() | remote_code.CLASS_KEYS
     for key in stored.keys() & {"dtype", "torch_dtype"}:  # transformers casts the weights to it
         stored[key] = str(tensors[_EMBEDDING].dtype).removeprefix("torch.")
     # The lock lies elsewhere, because its file stays behind.
@@ -46,6 +47,7 @@ def write_model(folder: Path, config: HybridConfig, tensors: Mapping[str, Tensor
         check_destination(folder)
         _move_out(folder)  # what a killed save has left
         _stage(folder / _STAGED, stored, tensors)
+        remote_code.write_module(folder)
         (folder / CONFIG).unlink(missing_ok=True)
         _move_out(folder)
         # Shards belong to the model that has been replaced. Files that a damaged index names are kept.
@@ -140,7 +142,10 @@ def reading(path: Path) -> Iterator[None]:
 def read_config(folder: Path) -> HybridConfig:
     path = _existing(folder, CONFIG)
     with reading(path):
-        return HybridConfig.from_dict(read_json(path))
+        stored = read_json(path)
+        return HybridConfig.from_dict(
+            {key: stored[key] for key in stored if key not in remote_code.CLASS_KEYS}
+        )
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:

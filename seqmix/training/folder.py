@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from seqmix.distributed.ranks import Ranks
 from seqmix.integrations.tokenizer import Tokenizer, holds_tokenizer, tokenizer_files
-from seqmix.models import HybridConfig, HybridLM, storage
+from seqmix.models import HybridConfig, HybridLM, remote_code, storage
 from seqmix.training.checkpoints import FOLDER, Checkpoint, file_digest, write_checkpoint
 from seqmix.training.vocabulary import Vocabulary
 
@@ -193,7 +193,8 @@ def run_to_resume(settings: Mapping[str, Any]) -> Path | None:
 
 def written_in(out: Path) -> list[Path]:
     """What `seqmix train` writes into its folder."""
-    return [out / name for name in (storage.CONFIG, storage.WEIGHTS, FOLDER, METRICS)] + tokenizer_files(out)
+    names = (storage.CONFIG, storage.WEIGHTS, remote_code.MODULE, FOLDER, METRICS)
+    return [out / name for name in names] + tokenizer_files(out)
 
 
 def _model_digest(folder: Path) -> str | None:

@@ -47,6 +47,7 @@ def assert_same(originals):
         {"labels": IDS, "num_items_in_batch": 5, "ignore_index": 3},
         {"labels": IDS, "shift_labels": IDS.flip(1)},
         {"output_hidden_states": True},
+        {"output_attentions": True, "use_cache": False},
         {"logits_to_keep": 2},
         {"logits_to_keep": torch.tensor([0, 4])},
         {"position_ids": torch.arange(9)[None] + 5},
@@ -146,7 +147,7 @@ def test_a_subclass_is_still_a_causal_model_to_trainer():
     class Mine(hf.SeqmixForCausalLM):
         pass
 
-    assert Mine(make_model().config)._get_name() in hf.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    assert Mine(make_model().config)._get_name() in hf.registration.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
 
 
 def test_loaded_weights_survive_initialisation(assert_same, tmp_path):

@@ -116,7 +116,7 @@ def test_the_loss_embeddings_hidden_states_and_kept_logits():
         ({"input_ids": None}, "exactly one of input_ids and inputs_embeds"),
         ({"inputs_embeds": torch.zeros(2, 9, 16)}, "exactly one of input_ids and inputs_embeds"),
         ({"input_ids": None, "inputs_embeds": torch.zeros(2, 9, 5)}, "inputs_embeds must have shape"),
-        ({"output_attentions": True}, "output_attentions is not available"),
+        ({"skip_logits": True}, "skip_logits=True needs labels"),
         ({"is_causal": False}, "is_causal=False is not available"),
         ({"attention_mask": torch.ones(2, 1, 9, 9)}, "attention_mask must have shape"),
         ({"position_ids": torch.arange(4)[None]}, "position_ids must have the shape of the input"),

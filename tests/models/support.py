@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqmix import HybridConfig, HybridLM
 
@@ -30,3 +31,17 @@ def assert_same_model(actual, expected):
     assert actual.config == expected.config
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
     assert torch.equal(actual(IDS), expected(IDS))
+
+
+class LogitRows(TorchDispatchMode):
+    """Finds the `most` tokens whose logits any op has returned."""
+
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.vocab_size, self.most = vocab_size, 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        out = function(*arguments, **keywords or {})
+        if isinstance(out, torch.Tensor) and out.shape[-1:] == (self.vocab_size,):
+            self.most = max(self.most, out.numel() // self.vocab_size)
+        return out

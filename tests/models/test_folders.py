@@ -43,7 +43,12 @@ def test_a_save_killed_at_any_step_leaves_a_whole_model(tmp_path, monkeypatch):
             width = safetensors.torch.load_file(remain / "model.safetensors")["norm.weight"].shape[0]
             assert width == json.loads((remain / "config.json").read_text())["hidden_size"]
         old.save(remain)
-        assert sorted(os.listdir(remain)) == ["config.json", "model.safetensors", "notes.txt"]
+        assert sorted(os.listdir(remain)) == [
+            "config.json",
+            "model.safetensors",
+            "modeling_seqmix.py",
+            "notes.txt",
+        ]
         assert_same_model(HybridLM.load(remain), old)
     assert survivors[0] is old
     assert survivors[-2] is new
@@ -59,7 +64,7 @@ def test_an_interrupted_save_leaves_the_earlier_model_and_no_litter(tmp_path, mo
     monkeypatch.setattr(safetensors.torch, "save_file", write_half)
     with pytest.raises(KeyboardInterrupt):
         make_model("path").save(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors", "modeling_seqmix.py"]
     assert_same_model(HybridLM.load(tmp_path), old)
 
 
@@ -147,7 +152,12 @@ def test_shards_load_and_a_save_replaces_them(tmp_path):
     assert_same_model(HybridLM.load(tmp_path), old)
     (tmp_path / "adapter.safetensors").write_text("mine")
     new.save(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["adapter.safetensors", "config.json", "model.safetensors"]
+    assert sorted(os.listdir(tmp_path)) == [
+        "adapter.safetensors",
+        "config.json",
+        "model.safetensors",
+        "modeling_seqmix.py",
+    ]
     assert_same_model(HybridLM.load(tmp_path), new)
 
 
@@ -185,7 +195,7 @@ def test_a_full_disk_is_named_and_leaves_the_earlier_model(tmp_path):
             make_model("path").save(tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir(tmp_path)) == ["config.json", "model.safetensors", "modeling_seqmix.py"]
     assert_same_model(HybridLM.load(tmp_path), old)
 
 

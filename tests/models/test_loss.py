@@ -3,27 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import seqmix
 from seqmix.models import loss
-from tests.models.support import make_model
+from tests.models.support import LogitRows, make_model
 
 VOCAB, CHUNK = 500, 20
 IDS, TARGETS = torch.randint(VOCAB, (2, 2, 33), generator=torch.Generator().manual_seed(0))
 TARGETS[0, 3:9] = -100
-
-
-class LogitRows(TorchDispatchMode):
-    """The most tokens whose logits any op has returned."""
-
-    most = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        out = function(*arguments, **keywords or {})
-        if isinstance(out, torch.Tensor) and out.shape[-1:] == (VOCAB,):
-            self.most = max(self.most, out.numel() // VOCAB)
-        return out
 
 
 @pytest.fixture(params=["fused", "older torch"])
@@ -48,9 +35,9 @@ def with_gradients(model, losses):
 @pytest.mark.parametrize("tied", [False, True])
 def test_losses_and_gradients_are_those_of_the_logits_which_are_never_whole(tied, chunked):
     model = make_model(vocab_size=VOCAB, tie_word_embeddings=tied).double()
-    with LogitRows() as whole:
+    with LogitRows(VOCAB) as whole:
         expected = with_gradients(model, from_logits(model))
-    with LogitRows() as held:
+    with LogitRows(VOCAB) as held:
         actual = with_gradients(model, model(IDS, targets=TARGETS))
     torch.testing.assert_close(actual, expected)
     assert held.most <= CHUNK < whole.most

@@ -24,7 +24,11 @@ def test_a_saved_model_loads_as_it_was(name, tmp_path):
     usual = unusual if isinstance(seqmix.build(name, 16, 2), StreamMixer) else name
     model = make_model([usual, unusual], intermediate_size=24, norm_eps=1e-3)
     model.save(str(tmp_path / "new" / "model"))
-    assert sorted(os.listdir(tmp_path / "new" / "model")) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir(tmp_path / "new" / "model")) == [
+        "config.json",
+        "model.safetensors",
+        "modeling_seqmix.py",
+    ]
     assert_same_model(HybridLM.load(str(tmp_path / "new" / "model")), model)
 
 

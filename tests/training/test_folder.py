@@ -94,7 +94,12 @@ def test_a_run_holds_its_lock_while_it_trains(monkeypatch, refuses):
 
     monkeypatch.setattr(loop, "train", train_beside_another)
     assert seqmix(f"{TRAIN} --out out") == 0
-    assert sorted(os.listdir("out")) == ["checkpoints", "config.json", "model.safetensors"]
+    assert sorted(os.listdir("out")) == [
+        "checkpoints",
+        "config.json",
+        "model.safetensors",
+        "modeling_seqmix.py",
+    ]
 
 
 @pytest.mark.parametrize("run", ["new", "unfinished", "finished", "stopped"])

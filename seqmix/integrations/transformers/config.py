@@ -1,14 +1,17 @@
 """A `HybridConfig` in the form that transformers reads, changes and saves."""
 
 import difflib
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
 from seqmix.layers.options import suggest
 from seqmix.layers.registry import layer_types, type_options
+from seqmix.models import remote_code
 from seqmix.models.config import ALIASES, KEYS, MODEL_TYPE, HybridConfig, format_version
 
 _ARGUMENTS = tuple(field.name for field in fields(HybridConfig) if field.init)
@@ -45,6 +48,18 @@ class SeqmixConfig(PreTrainedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"format_version": format_version(self.mlp, self.norm)}
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *rest: Any, **keywords: Any) -> None:
+        """Add what `trust_remote_code=True` needs. A model's `save_pretrained` comes through here too."""
+        self.auto_map: dict[str, str] = remote_code.AUTO_MAP | (getattr(self, "auto_map", None) or {})
+        super().save_pretrained(save_directory, *rest, **keywords)
+        remote_code.write_module(Path(save_directory))
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: object = "AutoConfig") -> None:
+        """`trust_remote_code` calls this, after which every save would copy seqmix's source to the folder."""
+        if not cls.__module__.startswith("seqmix."):
+            super().register_for_auto_class(auto_class)
 
     def _as_hybrid(self) -> HybridConfig:
         """Checked afresh, since transformers sets attributes after construction."""
