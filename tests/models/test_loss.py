@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import seqmix
+from benchmarks import loss as benchmark
+from benchmarks.harness import results
 from seqmix.models import loss
 from tests.models.support import LogitRows, make_model
 
@@ -87,3 +89,12 @@ def test_param_groups_spare_vectors_and_marked_matrices():
         torch.testing.assert_close(x, before[name] * (1 if is_spared else 0.95), msg=name)
     with pytest.raises(ValueError, match="weight_decay must be 0 or more, got -1"):
         seqmix.param_groups(model, -1)
+
+
+def test_the_benchmark_records_both_ways_and_fails_if_they_disagree(chunked, tmp_path, monkeypatch):
+    flags = f"--vocab {VOCAB} --hidden-size 16 --batch 2 --length 33 --device cpu --out".split()
+    flags.append(str(tmp_path / "run.json"))
+    assert benchmark.main(flags) == 0
+    assert list(results.load(tmp_path / "run.json")["ways"]) == ["full_logits", "fused"]
+    monkeypatch.setattr("seqmix.models.hybrid.token_losses", lambda *given: 1.1 * loss.token_losses(*given))
+    assert benchmark.main(flags) == 1
