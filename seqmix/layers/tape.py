@@ -30,6 +30,7 @@ class TAPEAttention(StreamMixer, RoPEAttention):
     """
 
     unpad = True
+    no_weight_decay = ("position_gain",)
 
     def __init__(self, hidden_size: int, num_heads: int, **options: Any) -> None:
         super().__init__(hidden_size, num_heads, **options)

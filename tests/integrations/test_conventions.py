@@ -64,6 +64,8 @@ def assert_same(originals):
 )
 def test_forward_returns_the_same_fields(keywords, assert_same):
     def use(model):
+        if "output_attentions" in keywords:  # Llama gives none under SDPA
+            model.set_attn_implementation("eager")
         out = model(IDS, **keywords)
         assert len(model(IDS, return_dict=False, **keywords)) == len(out)
         return {name: x.get_seq_length() if name == CACHE else x for name, x in out.items()}

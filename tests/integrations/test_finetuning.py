@@ -22,6 +22,11 @@ EVERY_TYPE = ",".join(seqmix.layer_types())
 load_classifier = transformers.AutoModelForSequenceClassification.from_pretrained
 
 
+def aligned(model):
+    """Loaded weights lie wherever the file has them, and BLAS rounds by alignment."""
+    return copy.deepcopy(model)
+
+
 def make_trainer(model, folder, rows, **settings):
     pytest.importorskip("accelerate")
     usual = {"max_steps": 2, "report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
@@ -39,12 +44,13 @@ def test_auto_model_and_the_base_model_give_the_hidden_states(tied, tmp_path):
     for name in ("whole", "base"):
         base, report = transformers.AutoModel.from_pretrained(tmp_path / name, output_loading_info=True)
         assert not any(report.values())
-        bases.append(base)
+        bases.append(aligned(base))
     for base in bases:
         assert base.state_dict().keys() == model.state_dict().keys() - {"lm_head.weight"}
         assert torch.equal(base(IDS, MASK).last_hidden_state, expected)
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_the_base_model_is_made_of_the_models_own_parts():
     model, calls = make_model().train(), []
     model.base_model.requires_grad_(False)
@@ -75,7 +81,7 @@ def test_a_classifier_scores_the_last_real_token_learns_and_is_saved(tmp_path):
 
     model.resize_token_embeddings(14, mean_resizing=False)
     model.save_pretrained(tmp_path / "tuned")
-    assert torch.equal(load_classifier(tmp_path / "tuned")(ids).logits, model(ids).logits)
+    assert torch.equal(aligned(load_classifier(tmp_path / "tuned"))(ids).logits, model(ids).logits)
 
 
 def test_any_attn_implementation_gives_the_same_model(tmp_path):
@@ -84,7 +90,8 @@ def test_any_attn_implementation_gives_the_same_model(tmp_path):
     load = transformers.AutoModelForCausalLM.from_pretrained
     usual = {"low_cpu_mem_usage": True, "device_map": "cpu", "dtype": "auto", "trust_remote_code": True}
     for name in ("eager", "sdpa", "flash_attention_2", "flex_attention", "kernels-community/flash-attn3"):
-        assert torch.equal(load(tmp_path, attn_implementation=name, **usual)(IDS).logits, model(IDS).logits)
+        loaded = aligned(load(tmp_path, attn_implementation=name, **usual))
+        assert torch.equal(loaded(IDS).logits, model(IDS).logits)
     with pytest.raises(ValueError, match="unknown attn_implementation 'spda'"):
         load(tmp_path, attn_implementation="spda")
 
@@ -102,7 +109,8 @@ def test_attentions_are_the_layers_maps_also_for_packed_rows():
 
 
 def test_trainer_decays_what_param_groups_decays(tmp_path):
-    model = make_model(EVERY_TYPE)
+    make_model(EVERY_TYPE).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     optimizer = make_trainer(model, tmp_path, None, weight_decay=0.1).create_optimizer()
     actual, expected = (
         {id(x): group["weight_decay"] for group in groups for x in group["params"]}

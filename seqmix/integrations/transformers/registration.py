@@ -33,9 +33,8 @@ def register_everywhere() -> None:
     if find_spec("peft"):
         from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as lora_targets
 
-        lora_targets.setdefault(
-            MODEL_TYPE, ["q_proj", "v_proj"]
-        )  # as for Llama; every built-in type has both
+        # As for Llama. Every built-in type has both.
+        lora_targets.setdefault(MODEL_TYPE, ["q_proj", "v_proj"])
 
 
 def _exempt_marked_parameters() -> None:
