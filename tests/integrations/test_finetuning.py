@@ -81,7 +81,7 @@ def test_a_classifier_scores_the_last_real_token_learns_and_is_saved(tmp_path):
 
     model.resize_token_embeddings(14, mean_resizing=False)
     model.save_pretrained(tmp_path / "tuned")
-    assert torch.equal(aligned(load_classifier(tmp_path / "tuned"))(ids).logits, model(ids).logits)
+    assert torch.equal(aligned(load_classifier(tmp_path / "tuned"))(ids).logits, aligned(model)(ids).logits)
 
 
 def test_any_attn_implementation_gives_the_same_model(tmp_path):
