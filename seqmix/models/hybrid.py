@@ -116,10 +116,9 @@ class HybridLM(LanguageModel):
     def load(cls, folder: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> Self:
         """Read a model that `save` or transformers wrote. Each tensor keeps the dtype it was saved in."""
         folder = Path(folder)
-        config, saved = storage.read_config(folder), storage.read_weights(folder)
-        problem = f"{storage.WEIGHTS} does not match {storage.CONFIG} in {folder}"
-        if not any(name.startswith(f"layers.{config.num_layers - 1}.") for name in saved):
-            raise ValueError(f"{problem}: it holds fewer layers than num_layers, {config.num_layers:,}")
+        config = storage.read_config(folder)
+        storage.check_depth(folder, config.num_layers)
+        saved, problem = storage.read_weights(folder), storage.mismatch_in(folder)
         if config.tie_word_embeddings:
             saved = storage.complete_tie(problem, saved)
         with storage.reading(folder / storage.CONFIG):

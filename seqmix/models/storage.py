@@ -11,6 +11,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -30,6 +31,7 @@ from seqmix.models.rebuild import MISMATCH
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _INDEX, _STAGED = f"{WEIGHTS}.index.json", ".saved"
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_LAYER = re.compile(r"\blayers\.(\d+)\.")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -120,6 +122,11 @@ def holds_any_model(folder: Path) -> bool:
     return bool(weights) or _current(folder, CONFIG).exists()
 
 
+def holds_weights(folder: Path) -> bool:
+    """Whether `folder` has weights in a form that `read_weights` takes."""
+    return _current(folder, WEIGHTS).is_file() or (folder / _INDEX).is_file()
+
+
 def holds_model(folder: Path) -> bool:
     """Whether `folder` has the config of a seqmix model."""
     try:
@@ -149,15 +156,35 @@ def read_config(folder: Path) -> HybridConfig:
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    """A single file wins over shards, as it does in transformers."""
-    is_sharded = (folder / _INDEX).is_file() and not _current(folder, WEIGHTS).is_file()
     tensors: dict[str, Tensor] = {}
-    for path in _shards(folder) if is_sharded else [_existing(folder, WEIGHTS)]:
-        if not path.is_file():
-            raise FileNotFoundError(f"{folder} has no {path.name}, which {_INDEX} lists")
+    for path in _weight_files(folder):
         with reading(path):
             tensors |= safetensors.torch.load_file(path)
     return tensors
+
+
+def check_depth(folder: Path, num_layers: int, may_lack: int = 0) -> None:
+    """Raise if the weights end over `may_lack` layers short. Only headers are read, and nothing is built."""
+    names: list[str] = []
+    for path in _weight_files(folder):
+        with reading(path), safetensors.safe_open(path, "pt") as file:
+            names += file.keys()
+    held = max((int(found[1]) + 1 for found in map(_LAYER.search, names) if found), default=0)
+    if held + may_lack < num_layers:
+        raise ValueError(f"{mismatch_in(folder)}: it holds fewer layers than num_layers, {num_layers:,}")
+
+
+def mismatch_in(folder: Path) -> str:
+    return f"{WEIGHTS} does not match {CONFIG} in {folder}"
+
+
+def _weight_files(folder: Path) -> Iterator[Path]:
+    """A single file wins over shards, as it does in transformers."""
+    is_sharded = (folder / _INDEX).is_file() and not _current(folder, WEIGHTS).is_file()
+    for path in _shards(folder) if is_sharded else [_existing(folder, WEIGHTS)]:
+        if not path.is_file():
+            raise FileNotFoundError(f"{folder} has no {path.name}, which {_INDEX} lists")
+        yield path
 
 
 def read_json(path: Path) -> dict[str, Any]:

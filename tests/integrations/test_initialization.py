@@ -100,6 +100,25 @@ def test_missing_tensors_are_initialised_and_loaded_ones_kept(shard_size, tmp_pa
     assert loaded.layers[0].mixer.A_log._no_weight_decay
 
 
+@pytest.mark.parametrize("shard_size", ["1GB", "8KB"])
+def test_a_config_far_beyond_its_weights_is_refused_before_it_is_allocated(shard_size, tmp_path):
+    model = make_model()
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    assert len(load(tmp_path, num_layers=3).layers) == 3
+    assert load(tmp_path, vocab_size=12, ignore_mismatched_sizes=True).lm_head.out_features == 12
+    with pytest.raises(
+        RuntimeError, match=r"embed_tokens.weight has shape \[11, 16\] instead of \[16777216,"
+    ):
+        load(tmp_path, vocab_size=2**24, hidden_size=2**17)
+
+    model.config.num_layers = 4096
+    model.config.save_pretrained(tmp_path)
+    for read in (load, hf.SeqmixModel.from_pretrained):
+        with pytest.raises(ValueError, match="it holds fewer layers than num_layers, 4,096"):
+            read(tmp_path)
+        assert len(read(tmp_path, num_layers=2).layers) == 2
+
+
 def test_a_subclass_may_add_a_head(tmp_path, nan_buffers):
     class WithValue(hf.SeqmixForCausalLM):
         def __init__(self, config):

@@ -15,7 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from seqmix.inspection import AttentionMap, record_attention_maps
-from seqmix.integrations.transformers import initialization
+from seqmix.integrations.transformers import initialization, sizes
 from seqmix.integrations.transformers.cache import CACHE_KEYWORD, ModelCacheLayer
 from seqmix.integrations.transformers.config import SeqmixConfig
 from seqmix.integrations.transformers.documents import check_total, find_documents
@@ -122,6 +122,19 @@ class SeqmixPreTrainedModel(Backbone, PreTrainedModel):
             attentions=tuple(_weights(each, packing) for each in maps) if has_maps else None,
             **{CACHE_KEYWORD: cache},
         )
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *rest: Any, **keywords: Any) -> Any:
+        """Load as any transformers model does, unless config.json is far deeper than the weights."""
+        if pretrained_model_name_or_path is not None:
+            sizes.check_folder(Path(pretrained_model_name_or_path, keywords.get("subfolder") or ""), keywords)
+        return super().from_pretrained(pretrained_model_name_or_path, *rest, **keywords)
+
+    @staticmethod
+    def _finalize_model_loading(model: PreTrainedModel, load_config: Any, loading_info: Any) -> Any:
+        if not load_config.ignore_mismatched_sizes:
+            sizes.refuse_mismatches(load_config.pretrained_model_name_or_path, loading_info.mismatched_keys)
+        return PreTrainedModel._finalize_model_loading(model, load_config, loading_info)
 
     def save_pretrained(
         self,
