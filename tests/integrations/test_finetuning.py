@@ -108,6 +108,15 @@ def test_attentions_are_the_layers_maps_also_for_packed_rows():
     torch.testing.assert_close(packed, [first + second for first, second in zip(*halves, strict=True)])
 
 
+def test_generate_gives_attentions_only_without_a_cache():
+    model, settings = make_model(), {"output_attentions": True, "return_dict_in_generate": True}
+    out = model.generate(IDS, max_new_tokens=2, use_cache=False, **settings)
+    expected = model(out.sequences[:, :-1], output_attentions=True).attentions
+    torch.testing.assert_close(out.attentions[-1], expected)
+    with pytest.raises(ValueError, match="attention maps need whole sequences"):
+        model.generate(IDS, max_new_tokens=2, **settings)
+
+
 def test_trainer_decays_what_param_groups_decays(tmp_path):
     make_model(EVERY_TYPE).save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)

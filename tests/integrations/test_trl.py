@@ -111,6 +111,13 @@ def test_dpo_starts_at_its_reference_and_lowers_the_loss(trl, given, usual):
     assert losses[-1] < losses[0] - 0.2
 
 
+def test_a_reward_model_learns_from_a_language_models_folder(trl, folder, usual):
+    pairs = dataset([{"prompt": "a", "chosen": " c d ", "rejected": " e f g "}])
+    trainer = trl.RewardTrainer(folder, args=trl.RewardConfig(max_steps=4, **usual), train_dataset=pairs)
+    losses = logged(trainer, "loss")
+    assert losses[-1] < losses[0] / 2
+
+
 def test_grpo_raises_the_reward(trl, given, usual):
     """Its loss has a mean of about 0 by design, so it shows nothing."""
 
