@@ -14,6 +14,7 @@ from seqmix.ops.attn.state import cached_attention, cached_path_attention
 from seqmix.ops.conv.api import short_convolution
 from seqmix.ops.conv.state import cached_convolution
 from seqmix.ops.delta.state import cached_delta_rule
+from seqmix.ops.linear.state import cached_linear_attention
 from seqmix.ops.state import DecodeMetadata
 from seqmix.ops.varlen import Varlen, varlen_of
 
@@ -73,6 +74,13 @@ class MixContext:
         if self._decode is not None:
             return cached_delta_rule(self._decode, q, k, v, **options)
         return ops.delta_rule(q, k, v, cu_seqlens=self._documents(), **options)[0]
+
+    def linear_attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """Return the output of `ops.linear_attention` over each sequence, with these `options`."""
+        options.setdefault("backend", self.backend)
+        if self._decode is not None:
+            return cached_linear_attention(self._decode, q, k, v, **options)
+        return ops.linear_attention(q, k, v, cu_seqlens=self._documents(), **options)[0]
 
     def short_convolution(self, x: Tensor, weight: Tensor, **options: Any) -> Tensor:
         """Return what `ShortConvolution` does, with a `weight` of shape `[heads * dim, 1, width]`."""

@@ -9,9 +9,12 @@ Each op has a folder, read in this order:
     op.py           the Triton backend as a custom op: shapes and autograd
     state.py        the op on a cache, if it looks along time
     kernels/        Triton; ``passes.py`` launches the forward and the backward
+
+The delta rule is a case of linear attention, and has only its arguments and faster kernels to itself.
 """
 
 from seqmix.ops.attn.api import attention, path_attention
 from seqmix.ops.delta.api import delta_rule
+from seqmix.ops.linear.api import linear_attention
 
-__all__ = ["attention", "delta_rule", "path_attention"]
+__all__ = ["attention", "delta_rule", "linear_attention", "path_attention"]

@@ -10,7 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
-from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions
+from seqmix.ops.delta.arguments import DeltaInputs
+from seqmix.ops.linear.arguments import LinearOptions
 from seqmix.testing.accuracy import OPS, call, differentiate, make_inputs
 from tests.ops.cases import (
     ATTENTION,
@@ -240,7 +241,7 @@ def test_custom_ops_pass_opcheck(case):
         arguments = (*tensors, *AttentionOptions(0.2, 9 if case.bounded else None, prune=False), True)
     else:
         op = torch.ops.seqmix.delta_rule
-        arguments = (*DeltaInputs(**inputs, cu_seqlens=cu_seqlens), *DeltaOptions(0.2, False, case.bounded))
+        arguments = (*DeltaInputs(**inputs, cu_seqlens=cu_seqlens), *LinearOptions(0.2, False, case.bounded))
     report = torch.library.opcheck(op, arguments)
     assert set(report.values()) == {"SUCCESS"}
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from seqmix.ops.attn.kv_cache import Crossing
 from seqmix.ops.delta.api import dispatch
-from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions
+from seqmix.ops.linear.arguments import LinearInputs, LinearOptions
 
 
 def carry_back(q: Tensor, w: Tensor, beta: Tensor, scale: float, backend: str) -> Tensor:
@@ -47,7 +47,7 @@ def _reflect(x: Tensor, w: Tensor, beta: Tensor, scale: float, backend: str) -> 
     if backend != "triton" and w.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
         w = w.double()
     identity = torch.eye(size, dtype=w.dtype, device=w.device).expand(batch, heads, size, size)
-    inputs = DeltaInputs(x.to(w.dtype), w, torch.zeros_like(w), beta, initial_state=identity)
-    options = DeltaOptions(scale, normalize_qk=False, output_final_state=True, allow_tf32=False)
+    inputs = LinearInputs(x.to(w.dtype), w, torch.zeros_like(w), beta, initial_state=identity)
+    options = LinearOptions(scale, normalize_qk=False, output_final_state=True, allow_tf32=False)
     carried, product = dispatch(inputs, options, backend)
     return carried.to(dtype), product.to(dtype)

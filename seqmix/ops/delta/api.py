@@ -1,17 +1,17 @@
 """The delta rule: a matrix-valued state that overwrites what it holds under each key.
 
-S_t = exp(g_t) (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t',    o_t = scale * S_t' q_t
+S_t = (I - beta_t k_t k_t') diag(exp(g_t)) S_{t-1} + beta_t k_t v_t',    o_t = scale * S_t' q_t
 """
 
 from torch import Tensor
 
 from seqmix.ops.backends import resolve_backend_for
 from seqmix.ops.checks import Shapes
-from seqmix.ops.delta import op, reference
-from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions, checked
+from seqmix.ops.delta import op
+from seqmix.ops.delta.arguments import with_beta
+from seqmix.ops.linear import api as linear
+from seqmix.ops.linear.arguments import LinearInputs, LinearOptions, checked, gates_channels
 from seqmix.ops.varlen import Varlen
-
-_BACKENDS = {"reference": reference.delta_rule, "torch": op.torch_delta_rule, "triton": op.delta_rule}
 
 
 def delta_rule(
@@ -28,11 +28,11 @@ def delta_rule(
     cu_seqlens: Tensor | Varlen | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor | None]:
-    """The delta rule of DeltaNet, or of Gated DeltaNet when ``g`` is given.
+    """The delta rule of DeltaNet; with ``g``, of Gated DeltaNet or KDA.
 
     Each value head keeps a ``[K, V]`` state::
 
-        S_t = exp(g_t) (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t'
+        S_t = (I - beta_t k_t k_t') diag(exp(g_t)) S_{t-1} + beta_t k_t v_t'
         o_t = scale * S_t' q_t
 
     ``q``, ``k`` and ``v`` share a dtype. ``beta`` and ``g`` may have any floating dtype, and are best kept in
@@ -43,7 +43,8 @@ def delta_rule(
         k: Keys, ``[B, T, H, K]``, usually of unit length.
         v: Values, ``[B, T, HV, V]``. ``H`` must divide ``HV``; key heads repeat as in ``repeat_interleave``.
         beta: Write strengths, ``[B, T, HV]``, with ``0 <= beta |k|^2 <= 2`` (not checked).
-        g: Log decays, ``[B, T, HV]``, at most 0 (not checked). ``-inf`` clears the state.
+        g: Log decays, ``[B, T, HV]`` or, one for each key channel, ``[B, T, HV, K]``. They are at most 0
+            (not checked). ``-inf`` clears the state, or that channel of it.
         scale: Factor on the output. ``K ** -0.5`` by default.
         initial_state: ``[sequences, HV, K, V]``, zeros by default. There is one sequence for each row, or
             for each document of a packed row. States are float32, or float64 for float64 input; one of
@@ -62,7 +63,7 @@ def delta_rule(
     """
     inputs, options = checked(
         Shapes(),
-        DeltaInputs(q, k, v, beta, g, initial_state),
+        with_beta(q, k, v, beta, g, initial_state),
         scale=scale,
         normalize_qk=normalize_qk,
         output_final_state=output_final_state,
@@ -72,6 +73,11 @@ def delta_rule(
     return out, state if output_final_state else None
 
 
-def dispatch(inputs: DeltaInputs, options: DeltaOptions, backend: str) -> tuple[Tensor, Tensor]:
-    """The output and the final state, from checked arguments. A state not asked for may be empty."""
-    return _BACKENDS[resolve_backend_for(backend, "delta_rule", inputs.k, inputs.v)](inputs, options)
+def dispatch(inputs: LinearInputs, options: LinearOptions, backend: str) -> tuple[Tensor, Tensor]:
+    """As for linear attention, except that one gate for a head has faster kernels of its own."""
+    if gates_channels(inputs):
+        return linear.dispatch(inputs, options, backend)
+    backend = resolve_backend_for(backend, "delta_rule", inputs.k, inputs.v)
+    if backend == "triton":
+        return op.delta_rule(inputs, options)
+    return linear.dispatch(inputs, options, backend)

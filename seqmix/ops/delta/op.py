@@ -8,38 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.ops.any_length import for_any_length
-from seqmix.ops.backends import working_dtype
 from seqmix.ops.custom_op import custom_op, present
-from seqmix.ops.delta import chunked
-from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions, sequence_count
+from seqmix.ops.delta.arguments import DeltaInputs
+from seqmix.ops.linear import chunked
+from seqmix.ops.linear.arguments import LinearInputs, LinearOptions
+from seqmix.ops.linear.op import new_outputs
 
 
-def delta_rule(inputs: DeltaInputs, options: DeltaOptions) -> tuple[Tensor, Tensor]:
+def delta_rule(inputs: LinearInputs, options: LinearOptions) -> tuple[Tensor, Tensor]:
     if inputs.q.numel() == 0:
-        return chunked.delta_rule(inputs, options)
-    return forward(inputs, options)[:2]
-
-
-def _new_outputs(inputs: DeltaInputs, options: DeltaOptions) -> tuple[Tensor, Tensor]:
-    k, v = inputs.k, inputs.v
-    shape = (
-        (sequence_count(inputs), v.shape[2], k.shape[3], v.shape[3]) if options.output_final_state else (0,)
-    )
-    return v.new_empty(v.shape), v.new_empty(shape, dtype=working_dtype(v.dtype))
-
-
-def _torch_delta_rule(inputs: DeltaInputs, options: DeltaOptions) -> tuple[Tensor, Tensor]:
-    out, state = chunked.delta_rule(inputs, options)
-    return out, state if options.output_final_state else out.new_empty(0, dtype=working_dtype(out.dtype))
-
-
-torch_delta_rule = for_any_length("seqmix::delta_rule_torch", _torch_delta_rule, _new_outputs)
+        return chunked.linear_attention(inputs, options)
+    return forward(DeltaInputs(*(getattr(inputs, name) for name in DeltaInputs._fields)), options)[:2]
 
 
 @custom_op("seqmix::delta_rule")
 def forward(
-    inputs: DeltaInputs, options: DeltaOptions
+    inputs: DeltaInputs, options: LinearOptions
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output and the final state, followed by what the backward needs."""
     from seqmix.ops.delta.kernels.passes import DeltaCall, new_saved
@@ -49,15 +33,15 @@ def forward(
 
 
 @forward.register_fake
-def _(inputs: DeltaInputs, options: DeltaOptions) -> Any:
+def _(inputs: DeltaInputs, options: LinearOptions) -> Any:
     from seqmix.ops.delta.kernels.passes import new_saved
 
-    return *_new_outputs(inputs, options), *new_saved(inputs)
+    return *new_outputs(inputs, options), *new_saved(inputs)
 
 
 @custom_op("seqmix::delta_rule_backward")
 def backward(
-    inputs: DeltaInputs, options: DeltaOptions, saved: list[Tensor], d_out: Tensor, d_final: Tensor | None
+    inputs: DeltaInputs, options: LinearOptions, saved: list[Tensor], d_out: Tensor, d_final: Tensor | None
 ) -> list[Tensor]:
     from seqmix.ops.delta.kernels.passes import DeltaCall
 
@@ -87,7 +71,7 @@ def _differentiate(
 
 
 def _flops(inputs: DeltaInputs, *unused: Any) -> int:
-    """Those of the lines at the head of chunked.py, in chunks of 64."""
+    """Those of the lines at the head of linear/chunked.py, in chunks of 64."""
     key_size, value_size = inputs.k.shape[3], inputs.v.shape[3]
     return 2 * inputs.beta.numel() * (3 * key_size * value_size + 2 * 64 * (key_size + value_size))
 

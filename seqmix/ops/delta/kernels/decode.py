@@ -13,7 +13,6 @@ from torch import Tensor
 
 from seqmix.ops.backends import on_device
 from seqmix.ops.custom_op import present
-from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions
 from seqmix.ops.delta.kernels.configs import DECODE
 from seqmix.ops.kernels.decode import (
     committed_of,
@@ -28,6 +27,7 @@ from seqmix.ops.kernels.decode import (
 )
 from seqmix.ops.kernels.launch import launch
 from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, program
+from seqmix.ops.linear.arguments import LinearInputs, LinearOptions
 from seqmix.ops.state import CacheSeqlens
 
 
@@ -122,7 +122,7 @@ def delta_decode(
                         store_vector(cache.k, slot // group, K, k)
 
 
-def delta_step(seqlens: CacheSeqlens, cache: Any, inputs: DeltaInputs, options: DeltaOptions) -> Tensor:
+def delta_step(seqlens: CacheSeqlens, cache: Any, inputs: LinearInputs, options: LinearOptions) -> Tensor:
     """Continue ``cache``, a ``RecurrentState``, by a few tokens."""
     inputs = inputs._replace(**{name: x.contiguous() for name, x in present(inputs).items()})
     k, v, scale = inputs.k, inputs.v, options.scale

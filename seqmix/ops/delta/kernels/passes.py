@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from seqmix.ops.delta.arguments import DeltaInputs, DeltaOptions, sequence_count
+from seqmix.ops.delta.arguments import DeltaInputs
 from seqmix.ops.delta.kernels.chunk_backward import delta_bwd_chunk, delta_bwd_gather
 from seqmix.ops.delta.kernels.chunk_forward import FACTORS, Chunks, delta_fwd_chunk
 from seqmix.ops.delta.kernels.configs import delta_configs
@@ -21,6 +21,7 @@ from seqmix.ops.delta.kernels.split import delta_scan_chain, part_count
 from seqmix.ops.kernels import configs
 from seqmix.ops.kernels.configs import Formats, Gpu, formats_for
 from seqmix.ops.kernels.launch import launch, pad_aligned, tma_rows, tma_tokens, trim
+from seqmix.ops.linear.arguments import LinearOptions, sequence_count
 
 
 class Inputs(NamedTuple):
@@ -80,7 +81,7 @@ def _slots_and_parts(inputs: DeltaInputs, gpu: Gpu, formats: Formats) -> tuple[i
 class DeltaCall:
     """One call's inputs as the kernels want them, and the steps that its two passes share."""
 
-    def __init__(self, inputs: DeltaInputs, options: DeltaOptions) -> None:
+    def __init__(self, inputs: DeltaInputs, options: LinearOptions) -> None:
         q, k, v, beta, g, initial_state, cu_seqlens = inputs
         self.given = Inputs(q, k, v, beta, g)
         self.scale, self.normalize = options.scale, options.normalize_qk

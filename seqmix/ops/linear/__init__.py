@@ -1,0 +1,1 @@
+"""Linear attention with gates and an erase term: the general form of the delta rule."""
