@@ -11,7 +11,7 @@ from seqmix import cli
 from seqmix.cli import check as command
 from seqmix.ops.attn import api as attn
 from seqmix.ops.conv import reference as convolution
-from seqmix.ops.delta import api as delta
+from seqmix.ops.linear import api as linear
 from seqmix.testing import cases
 
 QUICK = ["check", "--device", "cpu", "--dtype", "fp32", "--head-size", "8"]
@@ -40,8 +40,8 @@ def test_a_slightly_wrong_gate_gradient_fails_only_the_gated_case(monkeypatch, c
         g = inputs.g
         return right(inputs._replace(g=g if g is None else 1.01 * g - 0.01 * g.detach()), options)
 
-    right = delta._BACKENDS["torch"]
-    monkeypatch.setitem(delta._BACKENDS, "torch", faulty)
+    right = linear._BACKENDS["torch"]
+    monkeypatch.setitem(linear._BACKENDS, "torch", faulty)
     assert cli.main([*QUICK, "--op", "delta_rule"]) == 1
     captured = capsys.readouterr()
     assert [row[-2:] for row in table_rows(captured.out)][1] == ["dg", "FAILED"]
@@ -129,7 +129,8 @@ def test_the_defaults_reach_every_format_and_the_split():
 
     gpu = configs.gpu_of(torch.device("cpu"))
     chosen = cases.select(cases.OPS, list(cases.DTYPES), command.GPU_HEAD_SIZES)
-    for op, limit in command.HEAD_LIMITS.items():
+    for op in set(command.HEAD_LIMITS) & set(cases.OPS):
+        limit = command.HEAD_LIMITS[op]
         padded = {
             configs.formats_for(gpu, torch.float16, size, size).key_size for size in range(1, limit + 1)
         }
