@@ -1,4 +1,4 @@
-"""The all-to-all (Ulysses) that trades a rank's slice of the tokens for its share of the heads, and back."""
+"""The all-to-all of context parallelism: it trades tokens for heads (Ulysses), or passes states on."""
 
 from typing import Any, Self
 
@@ -15,7 +15,12 @@ class AllToAll:
         self.group, self.rank, self.ranks = group, group.rank(), group.size()
 
     def to_heads(self, heads: dict[str, Tensor]) -> dict[str, Tensor]:
-        self.check_heads("project_in", {f"heads of {name}": x.shape[2] for name, x in heads.items()})
+        for name, x in heads.items():
+            if x.shape[2] % self.ranks:
+                raise ValueError(
+                    f"context parallelism over {self.ranks} ranks needs head counts that are multiples of "
+                    f"{self.ranks}, but project_in has heads of {name}={x.shape[2]}"
+                )
         return {name: self._to_heads(x) for name, x in heads.items()}
 
     def to_tokens(self, x: Tensor) -> Tensor:
@@ -24,6 +29,9 @@ class AllToAll:
 
     def gather(self, x: Tensor) -> Tensor:
         return self._to_heads(x[..., None].expand(-1, -1, self.ranks))[..., 0]
+
+    def from_each(self, x: Tensor) -> Tensor:
+        return _AllToAll.apply(x.expand(self.ranks, *x.shape), self.group)
 
     def own_part(self, x: Tensor, dim: int) -> Tensor:
         length = x.shape[dim] // self.ranks
@@ -38,14 +46,6 @@ class AllToAll:
             torch._assert_async((shapes == own).all(), message)
         elif (shapes != own).any():
             raise ValueError(f"{message}, got {shapes.T.tolist()}; pad the sequences at their end")
-
-    def check_heads(self, owner: str, counts: dict[str, int]) -> None:
-        for name, count in counts.items():
-            if count % self.ranks:
-                raise ValueError(
-                    f"context parallelism over {self.ranks} ranks needs head counts that are multiples of "
-                    f"{self.ranks}, but {owner} has {name}={count}"
-                )
 
     def _to_heads(self, x: Tensor) -> Tensor:
         parts = rearrange(x, "b t (rank h) ... -> rank b t h ...", rank=self.ranks)

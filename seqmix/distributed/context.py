@@ -1,4 +1,4 @@
-"""Context parallelism: each rank projects a slice of the tokens, and mixes a share of the heads."""
+"""Context parallelism: each rank holds a slice of the tokens, and the layers reach across the slices."""
 
 from typing import TypeVar
 
@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from seqmix.distributed.all_to_all import AllToAll
-from seqmix.layers import SequenceMixer
+from seqmix.distributed.plans import check_heads, layers_of
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -21,26 +21,18 @@ def context_parallel(module: ModuleT, group: dist.ProcessGroup | None) -> Module
 
     Args:
         module: A layer, a `HybridLM`, or any module that holds them. It is changed in place.
-        group: A process group whose size divides each of the layers' head counts. None turns context
-            parallelism off, as a call with a cache needs.
+        group: A process group. Its size must divide the head counts of every layer but those that pass
+            states, as the delta rule's do. None turns context parallelism off, as a cache needs.
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
+    layers = layers_of(module)
     if not isinstance(group, dist.ProcessGroup | None):
         raise TypeError(
             "group must be a process group that this rank is in, such as mesh.get_group(name), "
             f"got {type(group).__name__}"
         )
-    layers = [layer for layer in module.modules() if isinstance(layer, SequenceMixer)]
-    if not layers:
-        raise ValueError(f"module must hold a seqmix layer, and this {type(module).__name__} has none")
     split = None if group is None else AllToAll(group)
-    if split is not None:
-        for layer in layers:
-            counts = {
-                name: n for name, n in vars(layer).items() if name.endswith("_heads") and type(n) is int
-            }
-            split.check_heads(type(layer).__name__, counts)
+    for layer in layers:
+        check_heads(layer, tensor_ranks=layer._shard[1], context_ranks=1 if split is None else split.ranks)
     for layer in layers:
         layer._split = split
     return module

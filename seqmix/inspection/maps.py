@@ -83,6 +83,8 @@ def _observe(
 ) -> None:
     if layer._split is not None:
         raise ValueError("attention maps need whole sequences; call context_parallel(module, None) first")
+    if layer._shard[1] > 1:
+        raise ValueError("attention maps need every head, but tensor parallelism leaves this rank a share")
     if cache is not None and cache.lengths.any():
         raise ValueError("attention maps need whole sequences, but the cache holds earlier tokens")
     device = tokens[0].device
@@ -92,7 +94,8 @@ def _observe(
 
 
 def _map_of(name: str, layer: SequenceMixer, tokens: Tokens, metadata: BatchMetadata) -> AttentionMap:
-    (real, packing, varlen), (rows, time), device = metadata, tokens[0].shape[:2], tokens[0].device
+    real, packing, varlen = metadata.real, metadata.packing, metadata.varlen
+    (rows, time), device = tokens[0].shape[:2], tokens[0].device
     if packing is not None:
         tokens = [packing.pack(x) for x in tokens]
     context = layer._mix_context(tokens[0], varlen=varlen)

@@ -39,6 +39,11 @@ class SoftmaxMixer(SequenceMixer):
 
     op_name = "attention"
     unpad = True
+    shard_plan = (
+        dict.fromkeys(("q_proj", "k_proj", "v_proj"), "colwise")
+        | dict.fromkeys(("q_norm", "k_norm"), "replicate")
+        | {"o_proj": "rowwise"}
+    )
 
     #: The names of the norms of q and k. They follow flash-linear-attention, so that weights load by name.
     norm_names: ClassVar[tuple[str, str]] = ("q_norm", "k_norm")
@@ -133,10 +138,12 @@ class ALiBiAttention(SoftmaxMixer):
     take the slopes in between, steepest first. The options are `SoftmaxMixer`'s.
     """
 
+    shard_plan = SoftmaxMixer.shard_plan
+
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
         dtype = torch.promote_types(x.dtype, torch.float32)
         g = context.constant(("alibi", self.num_heads, dtype), lambda: -self._slopes(x.device, dtype))
-        return super().project_in(x, context) | {"g": g.expand(*x.shape[:2], -1)}
+        return super().project_in(x, context) | {"g": self.own_heads(g, 0).expand(*x.shape[:2], -1)}
 
     def _slopes(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         n = 1 << (self.num_heads.bit_length() - 1)
@@ -152,6 +159,8 @@ class FoXAttention(SoftmaxMixer):
         output_gate: Multiply the attention's output by `sigmoid(g_proj(x))`.
         options: Those of `SoftmaxMixer`.
     """
+
+    shard_plan = SoftmaxMixer.shard_plan | {"f_proj": "colwise", "g_proj": "colwise"}
 
     def __init__(
         self, hidden_size: int, num_heads: int, *, output_gate: bool = False, **options: Any

@@ -13,7 +13,16 @@ from seqmix.layers.cache_names import RECOMPUTED, is_recomputed
 from seqmix.layers.context import MixContext, NotCacheable
 from seqmix.layers.history import extend
 from seqmix.layers.options import check_option_names, positive_int, signature_options
-from seqmix.layers.padding import BatchMetadata, TokenSplit, batch_metadata, clear_padding, overflowed, select
+from seqmix.layers.padding import (
+    BatchMetadata,
+    Packing,
+    TokenSplit,
+    batch_metadata,
+    clear_padding,
+    overflowed,
+    select,
+)
+from seqmix.layers.slices import Slice
 from seqmix.ops import rings
 from seqmix.ops.backends import check_backend, resolve_backend
 from seqmix.ops.checks import Shapes
@@ -43,19 +52,31 @@ class SequenceMixer(nn.Module, ABC):
     #: `mix` keeps a NaN inside its document, as the ops do. A subclass that redefines `mix` starts at False.
     unpad: ClassVar[bool] = False
 
+    #: Whether context parallelism passes states between the ranks, and leaves each its own tokens of every
+    #: head. Set it if `mix` looks along time only through `delta_rule`, `short_convolution` and `positions`.
+    #: A subclass that redefines `mix` starts at False.
+    passes_states: ClassVar[bool] = False
+
     #: False if a cached call reads values on the host, and so cannot be captured in a CUDA graph.
     capturable: ClassVar[bool] = True
+
+    #: How tensor parallelism divides each submodule or parameter, by name: `"colwise"` if its first axis
+    #: goes by head, `"rowwise"` for the output projection, or `"replicate"` if all heads share it. A subclass
+    #: that redefines `project_in` or `project_out` must set it again.
+    shard_plan: ClassVar[dict[str, str]] = {}
 
     #: The function in `seqmix.ops` that `mix` calls, if any, for `backends`.
     op_name: ClassVar[str | None] = None
 
     _split: TokenSplit | None = None  # set by `seqmix.distributed.context_parallel`
     _observers: tuple[Callable[[Tokens, BatchMetadata, Cache | None], None], ...] = ()  # `seqmix.inspection`
+    _shard = (0, 1)  # which share of the heads, out of how many; set by `seqmix.distributed.tensor_parallel`
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if "unpad" not in vars(next(base for base in cls.__mro__ if {"mix", "unpad"} & vars(base).keys())):
-            cls.unpad = False
+        for promise in ("unpad", "passes_states"):
+            if is_outdated(cls, promise, "mix"):
+                setattr(cls, promise, False)
 
     def __init__(
         self,
@@ -152,6 +173,11 @@ class SequenceMixer(nn.Module, ABC):
         weight = next(self.parameters())
         return {"device": weight.device, "dtype": weight.dtype}
 
+    def own_heads(self, x: Tensor, dim: int) -> Tensor:
+        """Return the heads of `x`, along `dim`, that this rank has under tensor parallelism, or else all."""
+        rank, ranks = self._shard
+        return x if ranks == 1 else x.chunk(ranks, dim)[rank]
+
     def backends(self, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
         """Map `op_name` to the backend that would run it there. Raise `ValueError` if none can."""
         if self.op_name is None:
@@ -183,12 +209,13 @@ class SequenceMixer(nn.Module, ABC):
             )
         elif cu_seqlens is not None or attention_mask is not None:
             raise ValueError("metadata stands for cu_seqlens and attention_mask, so give neither with it")
-        real, packing, varlen = metadata
+        real, packing, varlen = metadata.real, metadata.packing, metadata.varlen
         tokens = [clear_padding(x, real) for x in given]
         for observe in self._observers:
             observe(tokens, metadata, cache)
         if self._split is not None:
-            return [clear_padding(y, real) for y in self._run_split(tokens, metadata, self._split)]
+            run = self._run_slice if self.passes_states else self._run_split
+            return [clear_padding(y, real) for y in run(tokens, metadata, self._split)]
 
         if packing is not None:
             tokens = [packing.pack(x) for x in tokens]
@@ -204,12 +231,12 @@ class SequenceMixer(nn.Module, ABC):
         return MixContext(x.shape, x.device, self.backend, **call)
 
     def _run_stages(self, tokens: Tokens, context: MixContext) -> Tokens:
-        mix = self.mix if self.unpad else self._guarded_mix
+        mix = self.mix if self.unpad or self.passes_states else self._guarded_mix
         return self._from_heads(mix(self._to_heads(tokens, context), context), tokens, context)
 
     def _run_split(self, tokens: Tokens, metadata: BatchMetadata, split: TokenSplit) -> Tokens:
         """Project this rank's tokens, and mix every token of its heads."""
-        (_, packing, varlen), own = metadata, self._mix_context(tokens[0], is_slice=True)
+        packing, varlen, own = metadata.packing, metadata.varlen, self._mix_context(tokens[0], is_slice=True)
         heads = split.to_heads(self._to_heads(tokens, own))
         if packing is not None:
             heads = {name: packing.pack(x) for name, x in heads.items()}
@@ -217,6 +244,17 @@ class SequenceMixer(nn.Module, ABC):
         mixed = (self.mix if self.unpad else self._guarded_mix)(heads, context)
         mixed = split.to_tokens(mixed if packing is None else packing.unpack(mixed))
         return self._from_heads(mixed, tokens, own)
+
+    def _run_slice(self, tokens: Tokens, metadata: BatchMetadata, split: TokenSplit) -> Tokens:
+        """Mix every head of this rank's tokens, from the states that the earlier ranks leave."""
+        x, real = tokens[0], metadata.real
+        if x.numel() == 0:
+            return self._run_stages(tokens, self._mix_context(x))
+        context = self._mix_context(x, by_states=Slice.of(x, metadata, split))
+        if real is None or metadata.whole_mask is None:
+            return self._run_stages(tokens, context)
+        packing = Packing.of(real, unpad=False)
+        return [packing.unpack(y) for y in self._run_stages([packing.pack(x) for x in tokens], context)]
 
     def _guarded_mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         """`mix` may keep documents apart by multiplying with 0, which a NaN would pass. So it meets none.
@@ -311,6 +349,12 @@ class SequenceMixer(nn.Module, ABC):
         for name, parameter in self.named_parameters(recurse=is_nested):
             if name in self.no_weight_decay:
                 vars(parameter)["_no_weight_decay"] = True
+
+
+def is_outdated(cls: type, promise: str, *methods: str) -> bool:
+    """Whether `cls` inherits the attribute `promise` from above a class that redefines one of `methods`."""
+    nearest = next((base for base in cls.__mro__ if {promise, *methods} & vars(base).keys()), object)
+    return promise not in vars(nearest)
 
 
 def reset_children(module: nn.Module) -> None:

@@ -10,6 +10,7 @@ from seqmix import ops
 from seqmix.layers.history import cached_history, visible_in_documents
 from seqmix.layers.padding import TokenSplit
 from seqmix.layers.recurrence import Recurrence, cached_recurrence, run_recurrence
+from seqmix.layers.slices import Slice
 from seqmix.ops.attn.state import cached_attention, cached_path_attention
 from seqmix.ops.conv.api import short_convolution
 from seqmix.ops.conv.state import cached_convolution
@@ -44,9 +45,11 @@ class MixContext:
         constants: dict[Hashable, Any] | None = None,
         split: TokenSplit | None = None,
         is_slice: bool = False,
+        by_states: Slice | None = None,
     ) -> None:
         self._rows, self._tokens, self._device = size[0], size[1], device
         self._varlen, self._decode, self._split, self._is_slice = varlen, decode, split, is_slice
+        self._by_states = by_states
         self._constants = {} if constants is None else constants
         self._positions: Tensor | None = None
         #: The layer's backend.
@@ -73,6 +76,8 @@ class MixContext:
         options.setdefault("backend", self.backend)
         if self._decode is not None:
             return cached_delta_rule(self._decode, q, k, v, **options)
+        if self._by_states is not None:
+            return self._by_states.delta_rule(q, k, v, **options)
         return ops.delta_rule(q, k, v, cu_seqlens=self._documents(), **options)[0]
 
     def linear_attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -87,6 +92,8 @@ class MixContext:
         options.setdefault("backend", self.backend)
         if self._decode is not None:
             return cached_convolution(self._decode, x, weight, **options)
+        if self._by_states is not None:
+            return self._by_states.short_convolution(x, weight, **options)
         own = weight if self._split is None else self._split.own_part(weight, 0)
         return short_convolution(x, own, cu_seqlens=self.cu_seqlens, **options)
 
@@ -118,11 +125,14 @@ class MixContext:
         self._check_tokens("history", tensors)
         if self._decode is not None:
             return cached_history(self._decode, tensors)
+        self._documents()  # A slice has no history.
         return tensors, visible_in_documents(self.positions).expand(self._rows, -1, -1)
 
     @property
     def positions(self) -> Tensor:
         """Each token's position from the start of its document, int64 `[batch or 1, time]`."""
+        if self._by_states is not None:
+            return self._by_states.positions
         if (varlen := self._documents()) is not None:
             return varlen.positions
         if self._positions is None:
@@ -163,7 +173,7 @@ class MixContext:
 
     def stretched(self, factor: int) -> "MixContext":
         """Return the context for tensors in which each token has become `factor` in a row."""
-        tokens, varlen = factor * self._tokens, self._documents()
+        tokens, varlen = factor * self._tokens, self._documents() if self._by_states is None else None
         return MixContext(
             (self._rows, tokens),
             self._device,
@@ -172,6 +182,7 @@ class MixContext:
             decode=None if self._decode is None else self._decode.stretched(factor),
             constants=self._constants,
             split=self._split,
+            by_states=None if self._by_states is None else self._by_states.stretched(factor),
         )
 
     def _documents(self) -> Varlen | None:
@@ -179,6 +190,11 @@ class MixContext:
             raise NotImplementedError(
                 "under context parallelism only mix may look along time: project_in and project_out have "
                 "a slice of the tokens"
+            )
+        if self._by_states is not None:
+            raise NotImplementedError(
+                "under context parallelism a type with passes_states = True may look along time only "
+                "through delta_rule, short_convolution and positions"
             )
         return self._varlen
 

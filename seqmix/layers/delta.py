@@ -36,7 +36,12 @@ class DeltaNet(SequenceMixer):
 
     no_weight_decay = ("A_log", "dt_bias")
     op_name = "delta_rule"
-    unpad = True
+    unpad = passes_states = True
+    shard_plan = (
+        dict.fromkeys(("q_proj", "k_proj", "v_proj", "b_proj", "a_proj", "g_proj"), "colwise")
+        | dict.fromkeys(("q_conv1d", "k_conv1d", "v_conv1d", "A_log", "dt_bias"), "colwise")
+        | {"o_norm": "replicate", "o_proj": "rowwise"}
+    )
     _is_gated = False
     num_steps = 1  # for each token; `DeltaProduct` takes more
 
@@ -154,7 +159,7 @@ class DeltaProduct(DeltaNet):
         options: Those of `DeltaNet`. State tracking needs `allow_neg_eigval=True`.
     """
 
-    unpad = True
+    unpad = passes_states = True
 
     def __init__(
         self,

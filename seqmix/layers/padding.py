@@ -24,6 +24,7 @@ _MASK_DTYPES = (
 class TokenSplit(Protocol):
     """Context parallelism, as `seqmix.distributed` supplies it: each rank has a slice of the tokens."""
 
+    rank: int
     ranks: int
 
     def to_heads(self, heads: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -34,6 +35,9 @@ class TokenSplit(Protocol):
 
     def gather(self, x: Tensor) -> Tensor:
         """Join the ranks' `[batch, time]` slices along time."""
+
+    def from_each(self, x: Tensor) -> Tensor:
+        """Stack every rank's `x` on a new first axis. Its gradient is the sum of theirs."""
 
     def own_part(self, x: Tensor, dim: int) -> Tensor:
         """This rank's share of `x` along `dim`."""
@@ -73,6 +77,7 @@ class BatchMetadata(NamedTuple):
     real: Tensor | None = None  # [B, T] False on the padding of the tokens as they were given
     packing: Packing | None = None  # from there to the layout in which `mix` runs
     varlen: Varlen | None = None  # the documents in that layout, if it is a packed row
+    whole_mask: Tensor | None = None  # [B, ranks * T] `attention_mask`, joined over the ranks' slices
 
 
 def batch_metadata(
@@ -100,9 +105,9 @@ def batch_metadata(
             return BatchMetadata(real)
         whole = real if split is None else split.gather(real.to(torch.uint8)).bool()
         if is_cached or not unpad:
-            return BatchMetadata(real, Packing.of(whole, unpad=False))
+            return BatchMetadata(real, Packing.of(whole, unpad=False), None, whole)
         packing = Packing.of(whole)
-        return BatchMetadata(real, packing, varlen_of(packing.cu_seqlens, whole.numel()))
+        return BatchMetadata(real, packing, varlen_of(packing.cu_seqlens, whole.numel()), whole)
 
     if split is not None:
         shapes["T"] = x.shape[1] * split.ranks

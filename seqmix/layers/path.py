@@ -33,6 +33,11 @@ class PaTHAttention(SoftmaxMixer):
     op_name = "path_attention"
     unpad = True
     norm_names = ("maybe_q_norm", "maybe_k_norm")
+    shard_plan = (
+        SoftmaxMixer.shard_plan
+        | dict.fromkeys(("w_proj", "w_proj.1", "w_conv1d", "bt_proj"), "colwise")
+        | dict.fromkeys(("w_proj.0", *norm_names), "replicate")
+    )
 
     def __init__(
         self,
@@ -82,6 +87,8 @@ class PaTHFoXAttention(PaTHAttention):
             weights trained with flash-linear-attention need it.
         options: Those of `PaTHAttention`.
     """
+
+    shard_plan = PaTHAttention.shard_plan | {"g_proj": "colwise"}
 
     def __init__(self, hidden_size: int, num_heads: int, *, scale_gate: bool = False, **options: Any) -> None:
         super().__init__(hidden_size, num_heads, **options)

@@ -54,11 +54,14 @@ class StreamMixer(SequenceMixer):
         return y if stream is None else (y, self._by_head(outgoing))
 
     def _to_heads(self, tokens: Tokens, context: MixContext) -> dict[str, Tensor]:
-        return super()._to_heads(tokens, context) | {"stream": self._by_head(tokens[1])}
+        return super()._to_heads(tokens, context) | {"stream": self._own_stream(tokens)}
 
     def _from_heads(self, mixed: Tensor, tokens: Tokens, context: MixContext) -> Tokens:
-        stream = self.mix_stream(self._by_head(tokens[1]), mixed)
+        stream = self.mix_stream(self._own_stream(tokens), mixed)
         return [*super()._from_heads(mixed, tokens, context), stream.flatten(2)]
 
+    def _own_stream(self, tokens: Tokens) -> Tensor:
+        return self.own_heads(self._by_head(tokens[1]), 2)
+
     def _by_head(self, stream: Tensor) -> Tensor:
-        return stream.unflatten(2, (self.num_heads, self.stream_dim))
+        return stream.unflatten(2, (-1, self.stream_dim))

@@ -31,6 +31,11 @@ class TAPEAttention(StreamMixer, RoPEAttention):
 
     unpad = True
     no_weight_decay = ("position_gain",)
+    shard_plan = (
+        RoPEAttention.shard_plan
+        | {"position_gain": "colwise"}
+        | dict.fromkeys(("position_mixer", "position_mixer.x_proj"), "replicate")
+    )
 
     def __init__(self, hidden_size: int, num_heads: int, **options: Any) -> None:
         super().__init__(hidden_size, num_heads, **options)

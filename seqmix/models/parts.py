@@ -70,6 +70,8 @@ def _options(cls: type) -> dict[str, Any]:
 class SwiGLU(nn.Module):
     """`down(silu(gate(x)) * up(x))`, as in Llama."""
 
+    shard_plan = dict.fromkeys(("gate_proj", "up_proj"), "colwise") | {"down_proj": "rowwise"}
+
     def __init__(self, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
@@ -84,6 +86,8 @@ class SwiGLU(nn.Module):
 class GeGLU(SwiGLU):
     """`down(gelu(gate(x)) * up(x))`."""
 
+    shard_plan = SwiGLU.shard_plan
+
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.gelu(self.gate_proj(x)) * self.up_proj(x))
 
@@ -91,6 +95,8 @@ class GeGLU(SwiGLU):
 @register_mlp("gelu")
 class GELUMLP(nn.Module):
     """`down(gelu(up(x)))`."""
+
+    shard_plan = SwiGLU.shard_plan
 
     def __init__(self, hidden_size: int, intermediate_size: int) -> None:
         super().__init__()

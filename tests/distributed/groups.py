@@ -15,8 +15,8 @@ import torch.distributed as dist
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 _PATIENCE = 240  # seconds
-# The server imports these once for all its children. They import seqmix themselves, from this sys.path.
-_PRELOADED = ["torch", "torch._dynamo", "torch.distributed.checkpoint.state_dict", "pytest"]
+# The server imports these once for all its children.
+_PRELOADED = ["torch._dynamo", "seqmix.cli.train", "seqmix.distributed.shards", "tests.distributed.support"]
 
 
 class RankDied(Exception):
@@ -24,10 +24,13 @@ class RankDied(Exception):
 
 
 class Group:
-    """`size` ranks as torchrun would start them, or for None one plain process. A failure restarts them."""
+    """`size` ranks as torchrun would start them, or for None one plain process. A failure restarts them.
 
-    def __init__(self, size):
-        self.size, self._workers = size, {}
+    Only ranks that `sees_gpu` can use CUDA, and they are slow to start.
+    """
+
+    def __init__(self, size, sees_gpu=False):
+        self.size, self._sees_gpu, self._workers = size, sees_gpu, {}
 
     def run(self, function, *arguments, **keywords):
         """Call `function` on every rank, and return what rank 0 got."""
@@ -58,10 +61,7 @@ class Group:
         self._workers = {}
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
-        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):  # CUDA does not survive a fork
-            multiprocessing.forkserver.ensure_running()
+        context = multiprocessing.get_context("spawn") if self._sees_gpu else _fork_server()
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size or 1):
             ours, theirs = context.Pipe()
@@ -76,6 +76,15 @@ class Group:
         except EOFError:
             self._workers[pipe].join()
             raise RankDied(self._workers[pipe].exitcode) from None
+
+
+def _fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    # CUDA does not survive a fork, and the server does not take this process's sys.path by itself.
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES="", PYTHONPATH=os.pathsep.join(sys.path)):
+        multiprocessing.forkserver.ensure_running()
+    return context
 
 
 def launcher_variables(rank, size):

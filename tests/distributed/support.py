@@ -13,24 +13,86 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import seqmix
 from seqmix.cli import main
-from seqmix.distributed import context_parallel
-from tests.layers.support import assert_same, set_decay
+from seqmix.distributed import context_parallel, tensor_parallel
+from tests.layers.support import assert_same, outcome, set_decay
+
+ALL_TYPES = list(seqmix.layer_types())
+EVERY_TYPE = [*ALL_TYPES, "tape"]  # a model's layers: the second tape reads the stream of the first
 
 
 @functools.cache
-def mesh_of(device, context_size):
-    shape = (dist.get_world_size() // context_size, context_size)
-    return init_device_mesh(device, shape, mesh_dim_names=("data", "context"))
+def mesh_of(device, context_size=1, tensor_size=1):
+    shape = (dist.get_world_size() // (context_size * tensor_size), context_size, tensor_size)
+    return init_device_mesh(device, shape, mesh_dim_names=("data", "context", "tensor"))
+
+
+def whole_of(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def make_model(layers, heads=(4, 4), dtype=torch.float64, device="cpu", **options):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": heads[0] * heads[1], "num_heads": heads[0], "num_layers": len(layers)}
+    config = seqmix.HybridConfig(vocab_size=11, layer_types=list(layers), **sizes, **options)
+    model = seqmix.HybridLM(config).to(device, dtype)
+    set_decay(model, 0.01)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if ".position_" in name and not parameter.any():  # At 0 they would hide a wrong side stream.
+                parameter.normal_(std=0.2)
+    return model
+
+
+def sliced_outcome(layer, x, attention_mask=None, **keywords):
+    """The `outcome` of a layer under context parallelism over all the ranks, put together again."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if attention_mask is not None:
+        keywords["attention_mask"] = attention_mask.chunk(size, dim=1)[rank]
+
+    def in_place(x):
+        """This rank's output among zeros, so that the ranks' outcomes sum to the whole."""
+        y = layer(x.chunk(size, dim=1)[rank], **keywords)
+        return torch.cat([y if other == rank else torch.zeros_like(y) for other in range(size)], dim=1)
+
+    parts = outcome(layer, x, in_place)
+    total = torch.cat([part.flatten() for part in parts.values()])
+    dist.all_reduce(total)
+    sums = total.split([part.numel() for part in parts.values()])
+    return {name: flat.view(part.shape) for (name, part), flat in zip(parts.items(), sums, strict=True)}
+
+
+def check_generation(layers, device="cpu", **options):
+    """Under tensor parallelism every rank samples what the first would alone, whatever its own seed."""
+    whole, rank, size = make_model(layers, device=device, **options), dist.get_rank(), dist.get_world_size()
+    model = tensor_parallel(copy.deepcopy(whole), mesh_of(device, 1, size)["tensor"])
+    prompts = torch.tensor([[1, 2, 3], [4, 5, 6]], device=device)
+    sampling = {"max_new_tokens": 4, "temperature": 1.0, "attention_mask": prompts > 1}
+    torch.manual_seed(0)
+    expected = whole.generate(prompts, **sampling)
+    torch.manual_seed(rank)
+    assert torch.equal(model.generate(prompts, **sampling), expected)
+    own = torch.Generator(device).manual_seed(rank)
+    assert torch.equal(model.generate(prompts, generator=own, **sampling), expected)
+
+    def after_rollback(twin):
+        cache = twin.new_cache(2, max_rollback=1)
+        twin(expected[:, :5], cache=cache)
+        cache.rollback(1)
+        return {"output": twin(expected[:, 4:], cache=cache)}
+
+    assert_same(after_rollback(model), after_rollback(whole))
 
 
 def check_model(
     layers,
     wrapper,
     context_size=None,
+    tensor_size=None,
     *,
     device="cpu",
     bf16=False,
@@ -43,24 +105,18 @@ def check_model(
 ):
     """The logits, the loss and every gradient are those of one process.
 
-    `wrapper` is "ddp", "fsdp" (sharded over all ranks) or "hybrid" (sharded along the mesh's second axis).
+    `wrapper` is "ddp", "fsdp" (sharded over the data and context axes), "hybrid" (over the second) or None.
     In bf16 both sides round alike but for the order of sums, so they agree to a few roundings.
     """
-    torch.manual_seed(0)
-    config = seqmix.HybridConfig(
-        vocab_size=11,
-        hidden_size=heads[0] * heads[1],
-        num_heads=heads[0],
-        num_layers=len(layers),
-        layer_types=layers,
+    autocast = bf16 and wrapper in ("ddp", None)
+    whole, ids, targets, keywords, expected = _alone(
+        tuple(layers), device, bf16, autocast, packed, heads, shape
     )
-    whole = seqmix.HybridLM(config).to(device, torch.float32 if bf16 else torch.float64)
-    set_decay(whole, 0.01)
-    ids, targets = torch.randint(11, (2, *shape)).to(device)
-    keywords = {"cu_seqlens": torch.tensor([0, 3, shape[1] - 2], device=device)} if packed else {}
 
-    mesh = mesh_of(device, context_size or 1)
+    mesh = mesh_of(device, context_size or 1, tensor_size or 1)
     model = copy.deepcopy(whole).to("meta" if meta else device)
+    if tensor_size:
+        tensor_parallel(model, mesh["tensor"])
     if context_size:
         context_parallel(model, mesh.get_group("context"))
     for index, block in enumerate(model.layers):
@@ -69,8 +125,8 @@ def check_model(
         if compiled:
             torch.compiler.reset()
             model.layers[index] = torch.compile(block, fullgraph=True, backend="aot_eager")
-    if wrapper != "ddp":
-        over = mesh if wrapper == "hybrid" else mesh_of(device, 1)["data"]
+    if wrapper in ("fsdp", "hybrid"):
+        over = mesh["data", "context"] if wrapper == "hybrid" else mesh["data", "context"]._flatten()
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy()
         for module in (*model.layers, model):
             fully_shard(module, mesh=over, mp_policy=policy)
@@ -83,19 +139,24 @@ def check_model(
         rows = x.chunk(mesh.size(0))[mesh.get_local_rank("data")]
         return rows.chunk(mesh.size(1), dim=1)[mesh.get_local_rank("context")]
 
-    autocast = bf16 and wrapper == "ddp"
-    if bf16 and not autocast:
-        whole.bfloat16()
     runner = DistributedDataParallel(model) if wrapper == "ddp" else model
     actual = _step(runner, own(ids), own(targets), autocast, keywords)
-    expected = _step(whole, ids, targets, autocast, keywords)
     dist.all_reduce(actual["loss"])
     actual["loss"] /= dist.get_world_size()
-    expected["output"] = own(expected["output"])
-    for (name, plain), spread in zip(whole.named_parameters(), model.parameters(), strict=True):
-        expected[name] = plain.grad
-        actual[name] = spread.grad if wrapper == "ddp" else spread.grad.full_tensor()
-    assert_same(actual, expected, 2**-6 if bf16 else 1e-9)
+    for (name, _), spread in zip(whole.named_parameters(), model.parameters(), strict=True):
+        actual[name] = whole_of(spread.grad)
+    assert_same(actual, expected | {"output": own(expected["output"])}, 2**-6 if bf16 else 1e-9)
+
+
+@functools.cache
+def _alone(layers, device, bf16, autocast, packed, heads, shape):
+    """A model, a batch, and what one process makes of them, which every layout is compared with."""
+    whole = make_model(layers, heads, torch.float32 if bf16 else torch.float64, device)
+    ids, targets = torch.randint(11, (2, *shape)).to(device)
+    keywords = {"cu_seqlens": torch.tensor([0, 3, shape[1] - 2], device=device)} if packed else {}
+    model = copy.deepcopy(whole).bfloat16() if bf16 and not autocast else copy.deepcopy(whole)
+    expected = _step(model, ids, targets, autocast, keywords)
+    return whole, ids, targets, keywords, expected | {name: p.grad for name, p in model.named_parameters()}
 
 
 def _materialise(model, whole, device):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import seqmix
 from seqmix.distributed import context_parallel
-from tests.distributed.support import check_model, mesh_of
+from tests.distributed.support import ALL_TYPES, EVERY_TYPE, check_model, mesh_of, sliced_outcome
 from tests.layers.manual import manual
 from tests.layers.support import (
     HIDDEN,
@@ -24,12 +24,11 @@ from tests.layers.support import (
 
 pytestmark = pytest.mark.xdist_group("gloo")
 
-ALL_TYPES = list(seqmix.layer_types())
 USERS_TYPES = ["MyGLA", "CappedAttention", "RunningSum"]
 
 
 def check_sliced_layer(name):
-    rank, size, length = dist.get_rank(), dist.get_world_size(), 76
+    length = 76
     if name in USERS_TYPES:
         whole = make_layer(getattr(manual(), name), num_heads=4)
     else:
@@ -39,10 +38,7 @@ def check_sliced_layer(name):
     mask = noise(2, length, like=whole, seed=3) > -0.5
     mask[1, : length // 2] = False  # a slice with no real token
 
-    def own(x):
-        return x.chunk(size, dim=1)[rank]
-
-    for batch, whole_keywords in [
+    for batch, keywords in [
         (2, {}),
         (2, {"attention_mask": mask}),
         # Documents that are empty, end on a slice's edge, start just before one, and leave padding.
@@ -50,19 +46,9 @@ def check_sliced_layer(name):
         (1, {"cu_seqlens": torch.tensor([0, 30])}),
     ]:
         x = noise(batch, length, HIDDEN, like=whole)
-        if "attention_mask" in whole_keywords:
+        if "attention_mask" in keywords:
             x[~mask] = float("nan")
-        keywords = {key: own(t) if key == "attention_mask" else t for key, t in whole_keywords.items()}
-
-        def in_place(x, keywords=keywords):
-            """This rank's output among zeros, so that the ranks' outcomes sum to the whole."""
-            y = layer(own(x), **keywords)
-            return torch.cat([y if other == rank else torch.zeros_like(y) for other in range(size)], dim=1)
-
-        actual = {key: tensor.contiguous() for key, tensor in outcome(layer, x, in_place).items()}
-        for tensor in actual.values():
-            dist.all_reduce(tensor)
-        assert_same(actual, outcome(whole, x, **whole_keywords))
+        assert_same(sliced_outcome(layer, x, **keywords), outcome(whole, x, **keywords))
 
 
 @pytest.mark.parametrize("name", ALL_TYPES + USERS_TYPES)
@@ -102,7 +88,7 @@ def test_a_second_derivative_crosses_the_ranks(groups):
     ],
 )
 def test_a_model_of_every_type_equals_one_process(size, wrapper, context_size, groups):
-    groups[size].run(check_model, ALL_TYPES, wrapper, context_size)
+    groups[size].run(check_model, EVERY_TYPE, wrapper, context_size)
 
 
 @every_type
@@ -115,9 +101,9 @@ def test_mixed_precision_from_meta_with_recomputation(name, wrapper, groups):
     ("wrapper", "layers"),
     [
         ("fsdp", ["tape"]),
-        # torch compiles one function at most 8 times, and here that is once for each type.
-        *[pytest.param("fsdp", ALL_TYPES[half::2], marks=pytest.mark.slow) for half in (0, 1)],
-        pytest.param("ddp", ["deltanet", "tape"], marks=pytest.mark.slow),
+        # With tape these reach every op under both methods. `check_layer` compiles each type alone.
+        pytest.param("fsdp", ["path_fox", "delta_product"], marks=pytest.mark.slow),
+        pytest.param("ddp", ["gated_deltanet", "tape"], marks=pytest.mark.slow),
     ],
 )
 def test_compiled_blocks_with_recomputation_on_sliced_documents(wrapper, layers, groups):
@@ -126,8 +112,8 @@ def test_compiled_blocks_with_recomputation_on_sliced_documents(wrapper, layers,
 
 def check_mistakes():
     group, x = dist.group.WORLD, torch.zeros(1, 4, HIDDEN)
-    with pytest.raises(ValueError, match="multiples of 2, but DeltaNet has num_heads=1"):
-        context_parallel(seqmix.build("deltanet", HIDDEN, 1), group)
+    with pytest.raises(ValueError, match="multiples of 2, but RoPEAttention has num_heads=1"):
+        context_parallel(seqmix.build("rope", HIDDEN, 1), group)
     with pytest.raises(ValueError, match="multiples of 2, but PaTHAttention has num_kv_heads=1"):
         context_parallel(seqmix.build("path", HIDDEN, 2, num_kv_heads=1), group)
     with pytest.raises(ValueError, match="this Linear has none"):

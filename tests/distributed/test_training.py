@@ -184,7 +184,7 @@ def test_ruined_weights_do_not_replace_a_checkpoint(unfinished, text, monkeypatc
 def check_mistakes(text, out):
     for flags, message in {
         "--context-parallel 3": "--context-parallel: must divide the number of processes, 4, got 3",
-        "--context-parallel 4": "multiples of 4, but GatedDeltaNet has num_heads=2",
+        "--context-parallel 4": "multiples of 4, but PaTHFoXAttention has num_heads=2",
         "--context-parallel 2 --seq-len 15": "--seq-len must be a multiple of --context-parallel 2, got 15",
         "--batch-size 6": "--batch-size must be a multiple of 4",
         f"--seed {dist.get_rank()}": "the ranks have different flags or text",
