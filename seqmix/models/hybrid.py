@@ -105,8 +105,14 @@ class HybridLM(LanguageModel):
         folder are kept, and files of those two names that are not a seqmix model are never overwritten.
 
         Raises:
-            ValueError: `load` would build another model from the config. Nothing has been written.
+            ValueError: The model is sharded, or `load` would build another model from the config. Nothing
+                has been written.
         """
+        if any(hasattr(parameter, "full_tensor") for parameter in self.parameters()):
+            raise ValueError(
+                "cannot save a sharded model; load get_model_state_dict(model, "
+                "options=StateDictOptions(full_state_dict=True)) into a plain one, and save that"
+            )
         tensors, rebuilt = rebuild.unwrapped(self.state_dict()), HybridLM._built_on("meta", self.config)
         storage.check_weights(rebuild.MISMATCH, tensors, rebuilt.state_dict())
         rebuild.check_modules(self, rebuilt)

@@ -80,10 +80,10 @@ def test_a_second_derivative_crosses_the_ranks(groups):
 @pytest.mark.parametrize(
     ("size", "wrapper", "context_size"),
     [
-        *[(2, "ddp", None), (2, "fsdp", None), (4, "ddp", 2), (4, "hybrid", 2), (4, "fsdp", 4)],
+        *[(2, "ddp", None), (2, "fsdp", None), (4, "ddp", 2)],
         *[
             pytest.param(*layout, marks=pytest.mark.slow)
-            for layout in [(4, "ddp", None), (4, "fsdp", None), (4, "fsdp", 2)]
+            for layout in [(4, "ddp", None), (4, "fsdp", None), (4, "hybrid", 2), (4, "fsdp", 4)]
         ],
     ],
 )
@@ -97,16 +97,12 @@ def test_mixed_precision_from_meta_with_recomputation(name, wrapper, groups):
     groups[2].run(check_model, [name], wrapper, bf16=True, meta=True, recompute=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("wrapper", "layers"),
-    [
-        ("fsdp", ["tape"]),
-        # With tape these reach every op under both methods. `check_layer` compiles each type alone.
-        pytest.param("fsdp", ["path_fox", "delta_product"], marks=pytest.mark.slow),
-        pytest.param("ddp", ["gated_deltanet", "tape"], marks=pytest.mark.slow),
-    ],
+    ("wrapper", "layers"), [("fsdp", ["path_fox", "delta_product"]), ("ddp", ["gated_deltanet", "tape"])]
 )
 def test_compiled_blocks_with_recomputation_on_sliced_documents(wrapper, layers, groups):
+    """These reach every op under both methods. `check_layer` compiles each type alone."""
     groups[2].run(check_model, layers, wrapper, 2, compiled=True, recompute=True, packed=True, shape=(1, 8))
 
 

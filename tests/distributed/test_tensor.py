@@ -1,9 +1,11 @@
 """Tensor parallelism against one process: layers, models, training, checkpoints and generation."""
 
+import contextlib
 import copy
 import functools
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
+from seqmix import HybridLM
 from seqmix.distributed import context_parallel, state, tensor_parallel
 from seqmix.inspection import attention_maps
 from seqmix.layers import RoPEAttention
@@ -43,11 +46,14 @@ def all_ranks():
     return mesh_of("cpu", 1, dist.get_world_size())["tensor"]
 
 
+def examples(language):
+    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text(encoding="utf-8")
+    return "".join(re.findall(f"```{language}\n(.*?)```", page, re.S))
+
+
 @functools.cache
 def users_type():
-    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text(encoding="utf-8")
-    names = {"__name__": __name__}
-    exec(re.findall(r"```python\n(.*?)```", page, re.S)[0], names)
+    exec(examples("python"), names := {"__name__": __name__})
     return names["ScaledAttention"]
 
 
@@ -71,7 +77,11 @@ def check_layers(names):
 
 
 @pytest.mark.parametrize(
-    ("size", "names"), [(2, [*ALL_TYPES, "users", "CappedAttention"]), (4, ["alibi", "users"])]
+    ("size", "names"),
+    [
+        (2, [*ALL_TYPES, "users", "CappedAttention"]),
+        pytest.param(4, ["alibi", "users"], marks=pytest.mark.slow),
+    ],
 )
 def test_each_type_equals_one_process(size, names, groups):
     groups[size].run(check_layers, names)
@@ -134,7 +144,40 @@ def test_generation_with_a_cache_equals_one_process(groups):
     groups[2].run(check_generation, ALL_TYPES)
 
 
-def check_refusals():
+def check_chunked_loss():
+    """The fused loss reads the output layer's weight itself, and must not meet a DTensor."""
+    whole = make_model(["rope"], tie_word_embeddings=True)
+    model, ids = tensor_parallel(copy.deepcopy(whole), all_ranks()), torch.randint(11, (2, 9))
+
+    def step(twin):
+        losses = twin(ids, targets=ids)
+        losses.sum().backward()
+        return {"output": losses} | {name: whole_of(p.grad) for name, p in twin.named_parameters()}
+
+    with mock.patch("seqmix.models.loss.MAX_LOGITS", 4 * 11):
+        assert_same(step(model), step(whole))
+
+
+def test_the_loss_of_a_large_batch_equals_one_process(groups):
+    groups[2].run(check_chunked_loss)
+
+
+def run_the_manuals_script(folder):
+    script = examples("py").replace('"cuda"', '"cpu"').replace("(2, 513)", "(2, 9)")
+    with contextlib.chdir(folder), mock.patch.object(dist, "destroy_process_group"):
+        exec(script, names := {})
+    assert all(whole_of(p.grad).isfinite().all() for p in names["model"].parameters())
+    weights = {name: whole_of(x) for name, x in names["model"].state_dict().items()}
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(HybridLM.load(folder / "runs/gathered").state_dict(), weights)
+
+
+@pytest.mark.slow
+def test_the_manuals_script_trains_and_saves(groups, tmp_path):
+    groups[4].run(run_the_manuals_script, tmp_path)
+
+
+def check_refusals(folder):
     class Squashed(RoPEAttention):
         def project_out(self, mixed, x, context):
             return super().project_out(mixed, x, context).tanh()
@@ -184,10 +227,12 @@ def check_refusals():
         model(torch.tensor([[1, 2]]).roll(dist.get_rank()))
     with pytest.raises(ValueError, match="attention maps need every head"):
         attention_maps(model, torch.tensor([[1, 2]]))
+    with pytest.raises(ValueError, match="cannot save a sharded model"):
+        model.save(folder)
     with pytest.raises(TypeError, match="must have the layer's dtype"):
         model.layers[0].mixer(torch.zeros(1, 2, 8))
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
 
 
-def test_what_cannot_be_sharded_is_refused_and_left_as_it_was(groups):
-    groups[2].run(check_refusals)
+def test_what_cannot_be_sharded_is_refused_and_left_as_it_was(groups, tmp_path):
+    groups[2].run(check_refusals, tmp_path)

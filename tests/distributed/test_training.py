@@ -72,13 +72,19 @@ def train_until_killed(text, out, flags):
 
 
 @pytest.mark.parametrize(
-    ("size", "flags"), [(2, "--shard"), (4, "--context-parallel 2"), (4, "--shard --context-parallel 2")]
+    ("size", "flags"),
+    [
+        (2, "--shard"),
+        (4, "--context-parallel 2"),
+        pytest.param(4, "--shard --context-parallel 2", marks=pytest.mark.slow),
+    ],
 )
 def test_ranks_train_as_one_process_does(size, flags, groups, text, unbroken, tmp_path):
     losses = groups[size].run(train, text, tmp_path, f"{FLAGS} {flags}")
     assert_same_run(tmp_path, losses, unbroken, steps=(1, 2, 3))
 
 
+@pytest.mark.slow
 def test_torchrun_trains_as_one_process_does(text, unbroken, tmp_path):
     launch = "--nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     launcher = [sys.executable, "-m", "torch.distributed.run", *launch.split()]
@@ -107,18 +113,18 @@ def test_a_killed_process_resumes_bit_for_bit_or_on_more_ranks(groups, text, unb
     assert_same_run(copy, groups[2].run(train, text, copy, f"{FLAGS} --resume --shard"), unbroken, steps=[3])
 
 
-def test_killed_shards_resume_on_other_numbers_of_ranks(groups, text, unbroken, tmp_path):
+@pytest.mark.parametrize("flags", ["", pytest.param("--shard --context-parallel 2", marks=pytest.mark.slow)])
+def test_killed_shards_resume_on_other_numbers_of_ranks(flags, groups, text, unbroken, tmp_path):
     out = tmp_path / "out"
     with pytest.raises(RankDied, match=str(-signal.SIGKILL)):
         groups[2].run(train_until_killed, text, out, f"{FLAGS} --shard")
     assert len(list(out.glob("checkpoints/step-2/*.distcp"))) == 2
-    for index, flags in enumerate(["--shard --context-parallel 2", ""]):
-        copy = shutil.copytree(out, tmp_path / str(index))
-        assert_same_run(copy, groups[4].run(train, text, copy, f"{FLAGS} --resume {flags}"), unbroken, [3])
+    copy = shutil.copytree(out, tmp_path / "copy")
+    assert_same_run(copy, groups[4].run(train, text, copy, f"{FLAGS} --resume {flags}"), unbroken, [3])
     assert_same_run(out, train(text, out, f"{FLAGS} --resume"), unbroken, steps=[3])
 
-    assert command("export", tmp_path / "0", "--out", tmp_path / "model")[0] == 0
-    assert weights_file(tmp_path / "model") == weights_file(tmp_path / "0")
+    assert command("export", copy, "--out", tmp_path / "model")[0] == 0
+    assert weights_file(tmp_path / "model") == weights_file(copy)
 
 
 def copy_at_every_change(text, out, flags):
