@@ -1,4 +1,4 @@
-"""transformers' form of the model under context parallelism and FSDP2."""
+"""transformers' form of the model under context parallelism, tensor parallelism and FSDP2."""
 
 import copy
 
@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from seqmix.distributed import context_parallel
+from seqmix.distributed import context_parallel, tensor_parallel
+from tests.distributed.support import whole_of
 from tests.integrations.support import assert_freshly_initialised, hf, make_model, random_ids
 
 pytestmark = pytest.mark.xdist_group("gloo")
@@ -71,3 +72,25 @@ def test_a_model_sharded_on_meta_is_initialised_whole(groups):
 @pytest.mark.parametrize("check", [check_slices, check_refusals])
 def test_context_parallel_equals_one_process_or_refuses(check, groups):
     groups[2].run(check)
+
+
+def check_tensor_parallel():
+    whole = make_model().train()
+    model = tensor_parallel(copy.deepcopy(whole), init_device_mesh("cpu", (2,)))
+    model.gradient_checkpointing_enable()
+    ids = torch.arange(12)[None] % 5
+
+    def results(twin):
+        twin(ids, labels=ids, num_items_in_batch=11).loss.backward()
+        gradients = [whole_of(parameter.grad) for parameter in twin.eval().parameters()]
+        return (
+            gradients,
+            twin.base_model(ids).last_hidden_state,
+            twin.generate(ids, max_new_tokens=2, num_beams=2),
+        )
+
+    torch.testing.assert_close(results(model), results(whole))
+
+
+def test_tensor_parallel_training_and_beam_search_equal_one_process(groups):
+    groups[2].run(check_tensor_parallel)
