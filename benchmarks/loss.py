@@ -1,7 +1,7 @@
 """Peak memory and time of a training step at a large vocabulary, with and without the full logits.
 
-The model has float32 weights and runs under bf16 autocast. Its two layers are RoPE attention, which needs no
-compiling. Exits with 1 if the two ways disagree.
+The model has float32 weights and runs under bf16 autocast. Its two layers are RoPE attention, which has
+little to compile. Exits with 1 if the two ways disagree.
 """
 
 import argparse
