@@ -85,6 +85,8 @@ class MixContext:
         options.setdefault("backend", self.backend)
         if self._decode is not None:
             return cached_linear_attention(self._decode, q, k, v, **options)
+        if self._by_states is not None:
+            return self._by_states.linear_attention(q, k, v, **options)
         return ops.linear_attention(q, k, v, cu_seqlens=self._documents(), **options)[0]
 
     def short_convolution(self, x: Tensor, weight: Tensor, **options: Any) -> Tensor:
@@ -194,7 +196,7 @@ class MixContext:
         if self._by_states is not None:
             raise NotImplementedError(
                 "under context parallelism a type with passes_states = True may look along time only "
-                "through delta_rule, short_convolution and positions"
+                "through delta_rule, linear_attention, short_convolution and positions"
             )
         return self._varlen
 

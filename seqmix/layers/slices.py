@@ -1,6 +1,6 @@
 """Context parallelism by states: a rank mixes every head of its own tokens, and sends what they leave behind.
 
-The delta rule is linear in its state. So a slice that starts from ``S`` gives
+The delta rule and linear attention are linear in the state. So a slice that starts from ``S`` gives
 
     o_t = o0_t + S' p_t        and ends at        A S + B
 
@@ -12,6 +12,7 @@ Every rank runs the same operations, so that their backward passes meet in the s
 to another document is selected away before any arithmetic, since a product with 0 would let a NaN through.
 """
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -68,18 +69,26 @@ class Slice:
         extended = torch.cat([self._tokens_before(x, halo), x], dim=1)
         return short_convolution(extended, weight, cu_seqlens=bounds, **options)[:, halo:]
 
-    def delta_rule(
-        self, q: Tensor, k: Tensor, v: Tensor, *, beta: Tensor, g: Tensor | None = None, **options: Any
+    def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, *, beta: Tensor, **options: Any) -> Tensor:
+        return self._scan(ops.delta_rule, q, k, v, beta=self._without_padding(beta), **options)
+
+    def linear_attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        return self._scan(ops.linear_attention, q, self._without_padding(k), v, **options)
+
+    def _without_padding(self, x: Tensor) -> Tensor:
+        """A step with no gate and nothing to write leaves the state as it is."""
+        return clear_padding(x, self._token < self._count)
+
+    def _scan(
+        self, op: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, **options: Any
     ) -> Tensor:
-        real, bounds = self._token < self._count, self._bounds
-        # On a row's padding the state stays as it is.
-        options |= {"beta": clear_padding(beta, real), "g": None if g is None else clear_padding(g, real)}
-        out, offset = ops.delta_rule(q, k, v, cu_seqlens=bounds, output_final_state=True, **options)
+        bounds, options["g"] = self._bounds, None if g is None else self._without_padding(g)
+        out, offset = op(q, k, v, cu_seqlens=bounds, output_final_state=True, **options)
 
         # Of a packed row, only the document that began on an earlier rank reads the incoming state.
         resumed = None if bounds is None else (self.positions > self._token) & (self._token < bounds[-1])
         rows, heads, size = v.shape[0], v.shape[2], k.shape[3]
-        reads, transition = ops.delta_rule(
+        reads, transition = op(
             *(q, k, v.new_zeros(*v.shape[:3], size)),
             initial_state=torch.eye(size, device=v.device).expand(rows, heads, size, size),
             cu_seqlens=None if resumed is None else F.pad(resumed.sum(1), (1, 0)),
