@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from seqmix.distributed.collectives import TensorGroup
 from seqmix.distributed.plans import check_heads, layers_of, sharded_parts, styles_of
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -42,4 +43,5 @@ def tensor_parallel(module: ModuleT, mesh: DeviceMesh) -> ModuleT:
     shards.distribute(module, styles, mesh)
     for layer in layers:
         layer._shard = mesh.get_local_rank(), mesh.size()
+        layer._tensor_group = TensorGroup(mesh.get_group())
     return module

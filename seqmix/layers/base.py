@@ -71,6 +71,7 @@ class SequenceMixer(nn.Module, ABC):
     _split: TokenSplit | None = None  # set by `seqmix.distributed.context_parallel`
     _observers: tuple[Callable[[Tokens, BatchMetadata, Cache | None], None], ...] = ()  # `seqmix.inspection`
     _shard = (0, 1)  # which share of the heads, out of how many; set by `seqmix.distributed.tensor_parallel`
+    _tensor_group: Any = None  # and the ranks that have the shares
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

@@ -46,18 +46,22 @@ class MixContext:
         split: TokenSplit | None = None,
         is_slice: bool = False,
         by_states: Slice | None = None,
+        attention_defaults: dict[str, Any] | None = None,
     ) -> None:
         self._rows, self._tokens, self._device = size[0], size[1], device
         self._varlen, self._decode, self._split, self._is_slice = varlen, decode, split, is_slice
-        self._by_states = by_states
+        self._by_states, self._attention_defaults = by_states, attention_defaults or {}
         self._constants = {} if constants is None else constants
         self._positions: Tensor | None = None
         #: The layer's backend.
         self.backend = backend
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        """Return `ops.attention` over each sequence, with these `options`."""
-        options.setdefault("backend", self.backend)
+        """Return `ops.attention` over each sequence, with these `options`.
+
+        They default to a `SoftmaxMixer`'s own. Under context parallelism `sinks` are still every head's.
+        """
+        options = self._attention_options(options)
         if self._decode is not None:
             return cached_attention(self._decode, q, k, v, **options)
         return ops.attention(q, k, v, cu_seqlens=self._documents(), **options)
@@ -65,8 +69,8 @@ class MixContext:
     def path_attention(
         self, q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, **options: Any
     ) -> Tensor:
-        """Return `ops.path_attention` over each sequence, with these `options`."""
-        options.setdefault("backend", self.backend)
+        """Return `ops.path_attention` over each sequence, with `options` as for `attention`."""
+        options = self._attention_options(options)
         if self._decode is not None:
             return cached_path_attention(self._decode, q, k, v, w, beta, **options)
         return ops.path_attention(q, k, v, w, beta, cu_seqlens=self._documents(), **options)
@@ -185,7 +189,14 @@ class MixContext:
             constants=self._constants,
             split=self._split,
             by_states=None if self._by_states is None else self._by_states.stretched(factor),
+            attention_defaults=self._attention_defaults,
         )
+
+    def _attention_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        options = {"backend": self.backend, **self._attention_defaults, **given}
+        if self._split is not None and options.get("sinks") is not None:
+            options["sinks"] = self._split.own_part(options["sinks"], 0)
+        return options
 
     def _documents(self) -> Varlen | None:
         if self._is_slice:

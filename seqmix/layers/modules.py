@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from seqmix.layers.context import MixContext
-from seqmix.layers.options import positive_float, positive_int
+from seqmix.layers.options import flag, positive_float, positive_int
+from seqmix.layers.precision import upcast
 from seqmix.ops.norm.api import rms_norm
 
 
@@ -50,6 +51,7 @@ class RMSNorm(nn.RMSNorm):
     Args:
         size: The length of that axis.
         eps: Added to the mean square.
+        zero_centered: Multiply by `1 + weight`, which starts at 0, as Gemma and Qwen3.5 do.
     """
 
     eps: float
@@ -59,14 +61,26 @@ class RMSNorm(nn.RMSNorm):
         size: int,
         eps: float = 1e-5,
         *,
+        zero_centered: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        self.zero_centered = flag("zero_centered", zero_centered)  # for the reset in the constructor below
         super().__init__(positive_int("size", size), positive_float("eps", eps), device=device, dtype=dtype)
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.weight, 0 if self.zero_centered else 1)
+
+    def gain(self) -> Tensor:
+        """Return the factor on each channel."""
+        return 1 + upcast(self.weight) if self.zero_centered else self.weight
 
     def forward(self, x: Tensor, gate: Tensor | None = None, *, backend: str = "torch") -> Tensor:
         """Return the norm of `x`, times `silu(gate)` if there is one. `"auto"` fuses the two on a GPU."""
-        return rms_norm(x, self.weight, gate=gate, eps=self.eps, backend=backend)
+        return rms_norm(x, self.gain(), gate=gate, eps=self.eps, backend=backend)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", zero_centered=True" if self.zero_centered else "")
 
 
 class ForgetProjection(nn.Linear):

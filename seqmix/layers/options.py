@@ -48,6 +48,14 @@ def flag(name: str, value: bool) -> bool:
     return value
 
 
+def flag_or(name: str, value: bool | str, word: str) -> bool | str:
+    """Return `value`, once checked to be True, False or `word`."""
+    if not (isinstance(value, bool) or value == word):
+        kind = ValueError if isinstance(value, str) else TypeError
+        raise kind(f"{name} must be True or False, or {word!r}, got {value!r}")
+    return value
+
+
 def positive_int(name: str, value: object, default: int | None = None) -> int:
     """Return `value` as a plain int, once checked. With a `default`, None stands for it."""
     if value is None and default is not None:

@@ -62,11 +62,11 @@ class TAPEAttention(StreamMixer, RoPEAttention):
         values = torch.cat([v, self.rotary(one, context, gain=1.0, stream=stream)], dim=-1)
 
         mixed = context.attention(q, k, values, window=self.window)
-        out, e = mixed.split([self.head_dim, self.stream_dim], dim=-1)
+        out, e = mixed.split([self.head_v_dim, self.stream_dim], dim=-1)
         return torch.cat([out, self.rotary(e, context, positions=-context.positions, gain=1.0)], dim=-1)
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
-        y = super().project_out(mixed[..., : self.head_dim], x, context)
+        y = super().project_out(mixed[..., : self.head_v_dim], x, context)
         if not torch.is_grad_enabled():
             return y
         # Nothing reads the last stream, and DDP fails on weights with no gradient. So give them one of 0.
@@ -74,7 +74,7 @@ class TAPEAttention(StreamMixer, RoPEAttention):
         return y + sum(weight[:0].sum() for weight in weights if not weight.is_meta)  # meta: offloaded
 
     def mix_stream(self, stream: Tensor, mixed: Tensor) -> Tensor:
-        return stream + upcast(self.position_gain)[:, None] * mixed[..., self.head_dim :]
+        return stream + upcast(self.position_gain)[:, None] * mixed[..., self.head_v_dim :]
 
     def update_stream(self, stream: Tensor, y: Tensor) -> Tensor:
         # As one small matrix for each token, the update never holds four times the stream.
@@ -84,7 +84,7 @@ class TAPEAttention(StreamMixer, RoPEAttention):
             return stream + among_heads @ torch.cat([1 + real, imaginary], dim=-1)
 
     def op_head_dim(self) -> int:
-        return self.head_dim + self.stream_dim
+        return max(self.head_dim, self.head_v_dim + self.stream_dim)
 
 
 class _HeadMixer(nn.Module):

@@ -63,6 +63,8 @@ def check_layers(names):
         if name in ALL_TYPES:
             grouped = known_options(name, {"num_kv_heads": 4, "num_v_heads": 24})
             whole = make_layer(name, num_heads=12, **unusual_options(name) | grouped)
+        elif name == "norm across heads":
+            whole = make_layer("path", num_heads=4, num_kv_heads=2, qk_norm="full", zero_centered_norm=True)
         else:
             whole = make_layer(users_type() if name == "users" else getattr(manual(), name), num_heads=4)
         layer = copy.deepcopy(tensor_parallel(copy.deepcopy(whole), all_ranks()))
@@ -79,7 +81,7 @@ def check_layers(names):
 @pytest.mark.parametrize(
     ("size", "names"),
     [
-        (2, [*ALL_TYPES, "users", "CappedAttention"]),
+        (2, [*ALL_TYPES, "norm across heads", "users", "CappedAttention"]),
         pytest.param(4, ["alibi", "users"], marks=pytest.mark.slow),
     ],
 )

@@ -30,16 +30,21 @@ def rms_norm(x, weight, eps):
     return weight * x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
 
 
-def project(p, x, head_dim, norm_eps):
-    q, k, v = ((x @ p[f"{n}_proj.weight"].T).view(len(x), -1, head_dim) for n in "qkv")
-    for prefix in ("", "maybe_"):
-        if f"{prefix}q_norm.weight" in p:
-            q = rms_norm(q, p[f"{prefix}q_norm.weight"], norm_eps)
-            k = rms_norm(k, p[f"{prefix}k_norm.weight"], norm_eps)
-    return q, k, v
+def linear(p, x, name):
+    return x @ p[f"{name}.weight"].T + p.get(f"{name}.bias", 0)
 
 
-def attend(q, k, v, g, window, carry):
+def project(p, x, head_dim, norm_eps=1e-5, head_v_dim=None, zero_centered_norm=False, **_):
+    def heads(n):
+        y = linear(p, x, f"{n}_proj")
+        if (weight := p.get(f"{n}_norm.weight", p.get(f"maybe_{n}_norm.weight"))) is not None:
+            y = rms_norm(y.view(len(x), -1, len(weight)), weight + zero_centered_norm, norm_eps)
+        return y.view(len(x), -1, head_v_dim if n == "v" and head_v_dim else head_dim)
+
+    return map(heads, "qkv")
+
+
+def attend(p, q, k, v, g, carry, window=None, scale=None, softcap=None, **_):
     """`carry(query, j, head)` takes a query from token `j` back to the one before."""
     out = []
     for i in range(len(q)):
@@ -48,18 +53,25 @@ def attend(q, k, v, g, window, carry):
             keys = [j for j in range(i, -1, -1) if window is None or i - j < window]
             query, gate, logits = q[i, head], 0, []
             for j in keys:
-                logits.append(k[j, shared] @ query / len(query) ** 0.5 + gate)
+                product = k[j, shared] @ query * (scale or len(query) ** -0.5)
+                logits.append((softcap * (product / softcap).tanh() if softcap else product) + gate)
                 query, gate = carry(query, j, shared), gate + g[j, head]
-            out.append(torch.stack(logits).softmax(0) @ v[keys, shared])
+            logits += [p["sinks"][head]] if "sinks" in p else []
+            out.append(torch.stack(logits).softmax(0)[: len(keys)] @ v[keys, shared])
     return torch.cat(out).view(len(q), -1)
+
+
+def output(name, p, x, out, output_gate=False, **_):
+    gate = torch.sigmoid(linear(p, x, "g_proj" if name == "fox" else "o_gate_proj")) if output_gate else 1
+    return linear(p, out * gate, "o_proj")
 
 
 def forget_gate(p, x, name):
     return torch.sigmoid(x @ p[f"{name}.weight"].T + p[f"{name}.bias"]).log()
 
 
-def plain_path(name, p, x, head_dim=8, window=None, scale_gate=False, norm_eps=1e-5, **_):
-    q, k, v = project(p, x, head_dim, norm_eps)
+def plain_path(name, p, x, head_dim=8, scale_gate=False, **options):
+    q, k, v = project(p, x, head_dim, **options)
     w_map = p["w_proj.weight"] if "w_proj.weight" in p else p["w_proj.1.weight"] @ p["w_proj.0.weight"]
     w = unit(convolve(x @ w_map.T, p["w_conv1d.weight"]).view(k.shape))
     beta = 2 * torch.sigmoid(x @ p["bt_proj.weight"].T + p["bt_proj.bias"])
@@ -68,13 +80,12 @@ def plain_path(name, p, x, head_dim=8, window=None, scale_gate=False, norm_eps=1
     def reflect(query, j, head):
         return query - beta[j, head] * w[j, head] * (w[j, head] @ query)
 
-    return attend(q, k, v, g / head_dim**0.5 if scale_gate else g, window, reflect) @ p["o_proj.weight"].T
+    out = attend(p, q, k, v, g / head_dim**0.5 if scale_gate else g, reflect, **options)
+    return output(name, p, x, out, **options)
 
 
-def plain_softmax(
-    name, p, x, head_dim=8, window=None, norm_eps=1e-5, rope_base=1e4, rope_fraction=1, **options
-):
-    q, k, v = project(p, x, head_dim, norm_eps)
+def plain_softmax(name, p, x, head_dim=8, rope_base=1e4, rope_fraction=1, **options):
+    q, k, v = project(p, x, head_dim, **options)
     g, turn = torch.zeros_like(q[..., 0]), torch.eye(head_dim, dtype=x.dtype)
     if name == "fox":
         g = forget_gate(p, x, "f_proj")
@@ -84,10 +95,8 @@ def plain_softmax(
     for m in range(pairs):
         cos, sin, n = math.cos(rope_base ** (-m / pairs)), math.sin(rope_base ** (-m / pairs)), m + pairs
         turn[m, m], turn[m, n], turn[n, m], turn[n, n] = cos, -sin, sin, cos
-    out = attend(q, k, v, g, window, lambda query, j, head: turn @ query)
-    if options.get("output_gate"):
-        out = out * torch.sigmoid(x @ p["g_proj.weight"].T)
-    return out @ p["o_proj.weight"].T
+    out = attend(p, q, k, v, g, lambda query, j, head: turn @ query, **options)
+    return output(name, p, x, out, **options)
 
 
 def plain_delta(name, p, x, head_dim=8, head_v_dim=8, allow_neg_eigval=False, norm_eps=1e-5, **options):
@@ -113,10 +122,16 @@ def plain_delta(name, p, x, head_dim=8, head_v_dim=8, allow_neg_eigval=False, no
     return (out * F.silu(x @ p["g_proj.weight"].T) if gated else out) @ p["o_proj.weight"].T
 
 
-@pytest.mark.parametrize("unusual", [False, True], ids=["defaults", "every option"])
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_layer_follows_its_equations(name, unusual):
-    options = unusual_options(name) if unusual else {}
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *(pytest.param(name, {}, id=name) for name in BUILT_IN),
+        *(pytest.param(name, unusual_options(name), id=f"{name} with every option") for name in BUILT_IN),
+        ("path", {"qk_norm": "full", "bias": "qkv", "num_kv_heads": 1}),
+    ],
+)
+def test_layer_follows_its_equations(name, options):
+    options = dict(options)
     options.pop("rope_scaling", None)  # test_positions.py compares it with transformers'
     if "window" in options:
         options |= {"window": 4, "num_kv_heads": 2, "num_heads": 4}
