@@ -225,3 +225,17 @@ def test_every_rank_keeps_to_the_folders_rules(groups, text, tmp_path):
 def test_every_rank_explains_a_mistake(groups, text, tmp_path):
     groups[4].run(check_mistakes, text, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("layout", ["", "--shard --context-parallel 2"])
+def test_ranks_pack_accumulate_and_record_as_one_process_does(layout, groups, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    text, flags = tmp_path / "text.jsonl", f"{FLAGS} --steps 2 --pack --eval-every 1 --tensorboard"
+    text.write_text("".join(f'{{"text": "{number**3}"}}\n' for number in range(99)))
+    train(text, tmp_path / "one", flags)
+    groups[2].run(train, text, tmp_path / "two", f"{flags} --grad-accum 2 {layout}")
+    one, two = (events.EventAccumulator(f"{tmp_path}/{name}/tensorboard").Reload() for name in ("one", "two"))
+    for tag in ("loss", "grad_norm", "held_out_loss"):
+        assert [x.value for x in two.Scalars(tag)] == pytest.approx(
+            [x.value for x in one.Scalars(tag)], rel=1e-5
+        )
