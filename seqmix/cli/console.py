@@ -3,7 +3,7 @@
 import sys
 import unicodedata
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -57,8 +57,9 @@ def print_continuation(
     """Print `prompt`, then each character as soon as its last token is drawn, then a line end."""
     ends = [*vocabulary.end_tokens, model.config.extra.get("eos_token_id")]
     tokens = _tokens(model, prompt, max_new_tokens, sampler, ends)
+    weight = model.lm_head.weight
     try:
-        with loop.autocast(model.lm_head.weight.device, model.lm_head.weight.dtype):
+        with loop.autocast(weight.device) if weight.dtype == torch.float32 else nullcontext():
             for piece in vocabulary.decode(tokens):
                 _show(piece)
     finally:

@@ -3,12 +3,13 @@
 import json
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import torch
 from torch import nn
@@ -37,10 +38,12 @@ from seqmix.training import loop
 from seqmix.training.corpus import Corpus
 from seqmix.training.devices import check_training_fits, describe_backends, pick_device
 from seqmix.training.folder import DEFAULT_OUT, RunFolder, claim, default_folders, run_to_resume, written_in
-from seqmix.training.metrics import Metrics, summary_writer
 from seqmix.training.sizes import CPU_SIZES, GPU_SIZES, Sizes, choose_sizes, read_model_options
 from seqmix.training.text import Text, read_standard_library, read_text, scratch_file
 from seqmix.training.vocabulary import Bytes, Vocabulary, check_no_tokenizer, tokenized
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 _LAYERS = "gated_deltanet,path,deltanet,path_fox"
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 16, 200
@@ -99,8 +102,8 @@ class Train(RunFlags):
             )
         with blaming("--device"):
             device = own_device(pick_device(self.device))
-        with blaming("--tensorboard"):
-            writer = summary_writer() if self.tensorboard else None
+        if self.tensorboard and not find_spec("tensorboard"):
+            raise ImportError('--tensorboard needs an extra: pip install "seqmix[tensorboard]"')
         vocabulary = self._vocabulary()
         config, sizes, settings = self._describe(device, vocabulary)
         backends = self._try_layers(config, device)
@@ -135,7 +138,7 @@ class Train(RunFlags):
             _say_plan(console, model, plan, corpus)
             console.machine(ranks, loop.compute_dtype(device), backends, shard=self.shard)
             console.output(folder, self.resume)
-            metrics = stack.enter_context(closing(Metrics(folder, writer)))
+            metrics = stack.enter_context(folder.metrics()) if self.tensorboard and ranks.is_leader else None
             with folder.naming_what_is_kept("--lr"):
                 _train_and_save(spread, config, settings, corpus, plan, folder, console, metrics)
         if not ranks.is_grouped:  # a model that is spread over ranks may not fit on one
@@ -249,22 +252,27 @@ def _train_and_save(
     plan: loop.Plan,
     folder: RunFolder,
     console: Console,
-    metrics: Metrics,
+    metrics: "SummaryWriter | None",
 ) -> None:
     ranks, done = folder.ranks, folder.start.step if folder.start else 0
     optimizer = loop.make_optimizer(model, plan.lr, fused=ranks.device.type in ("cpu", "cuda"))
     if folder.start:
         folder.start.restore(model, optimizer)
-    save = partial(folder.save_checkpoint, model=model, optimizer=optimizer, config=config, settings=settings)
+
+    def save(step: int) -> None:
+        if metrics:
+            metrics.flush()  # A resumed run does not write these steps again.
+        folder.save_checkpoint(step, model, optimizer, config=config, settings=settings)
 
     def checkpoint(step: int, loss: float) -> None:
-        metrics.flush()  # A resumed run does not write these steps again.
         save(step)
         console.say("checkpoint", f"step {step:,}, loss {loss:.4f}")
 
     def record(step: int, values: Mapping[str, float]) -> None:
-        metrics.write(step, values)
-        if "held_out_loss" in values:
+        if metrics:
+            for name, value in values.items():
+                metrics.add_scalar(name, value, step)
+        if "held_out_loss" in values and step < plan.steps:
             console.say("evaluation", f"step {step:,}, {_in_units(values['held_out_loss'], corpus)}")
 
     speed = None
@@ -285,8 +293,7 @@ def _train_and_save(
     console.say("held-out loss", _in_units(loss, corpus))
     if speed is not None:
         console.say("speed", f"{speed:,.0f} tokens a second")
-        metrics.write(plan.steps, {"held_out_loss": loss})
-        metrics.flush()
+        record(plan.steps, {"held_out_loss": loss})
         save(plan.steps)  # before the model, which is known as this run's by being equal to it
     folder.save_model(config, ranks.whole_weights(model))
     console.say("saved", str(folder.path))

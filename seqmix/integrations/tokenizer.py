@@ -84,6 +84,7 @@ class Tokenizer:
         return tokens if self.start_token in (None, tokens[0]) else [self._inner.bos_token_id, *tokens]
 
     def encode_file(self, text: IO[bytes], into: IO[bytes]) -> IO[bytes]:
+        """Return a file of the tokens of the UTF-8 `text`, in which `separator` ends a document."""
         text.seek(0)
         while pieces := [piece for _ in range(_PIECES_AT_ONCE) if (piece := _read_piece(text))]:
             split = [piece.split(END_OF_DOCUMENT) for piece in pieces]
@@ -94,6 +95,7 @@ class Tokenizer:
         return into
 
     def decode(self, tokens: Iterable[int]) -> Iterator[str]:
+        """Yield each piece of text as soon as its characters are whole."""
         shown: list[int] = []
         held: list[int] = []
         for token in tokens:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import torch
@@ -20,10 +20,12 @@ from seqmix.models import HybridConfig, HybridLM, remote_code, storage
 from seqmix.training.checkpoints import FOLDER, Checkpoint, file_digest, write_checkpoint
 from seqmix.training.vocabulary import Vocabulary
 
-DEFAULT_OUT = Path("runs/model")
-METRICS = "tensorboard"
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
-_LOCK = ".lock"
+DEFAULT_OUT = Path("runs/model")
+
+_LOCK, _METRICS = ".lock", "tensorboard"
 _WAY_OUT = "choose another folder, or add --overwrite to replace it"
 
 
@@ -84,6 +86,12 @@ class RunFolder:
 
         self.ranks.on_leader(save)
 
+    def metrics(self) -> "SummaryWriter":
+        """For the leader alone. It hides the steps that an earlier run wrote past this one's start."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        return SummaryWriter(self.path / _METRICS, purge_step=self.start.step + 1 if self.start else 1)
+
     @contextmanager
     def naming_what_is_kept(self, rate: str) -> Iterator[None]:
         """Add to the error of a run that diverges."""
@@ -100,7 +108,7 @@ def claim(
 ) -> Iterator[RunFolder]:
     """Lock `out`, or for None the next free default folder. Raise if the run would replace other work."""
     with ExitStack() as stack:
-        path = ranks.on_leader(lambda: stack.enter_context(locked(out) if out else _next_free()))
+        path = ranks.on_leader(lambda: stack.enter_context(locked(out)) if out else _lock_next_free(stack))
         start = None if overwrite and not resume else Checkpoint.latest(path)
         if not ranks.agree(start and start.step):
             raise ValueError(f"the ranks find different checkpoints in {path}; they must share the folder")
@@ -150,28 +158,23 @@ def locked(folder: Path) -> Iterator[Path]:
     except OSError as error:
         raise PermissionError(f"cannot save in {folder}: it is not writable ({error.strerror})") from error
     try:
-        with held:
-            try:
-                yield folder
-            finally:
-                with suppress(OSError):  # on Windows, filelock removes it
-                    (folder / _LOCK).unlink()
+        yield folder
     finally:
+        with held, suppress(OSError):  # on Windows, filelock removes it
+            (folder / _LOCK).unlink()
         with suppress(OSError):
             for path in created:
                 path.rmdir()
 
 
-@contextmanager
-def _next_free() -> Iterator[Path]:
-    with ExitStack() as stack:
-        for number in itertools.count(1):
-            path = Path(f"{DEFAULT_OUT}-{number}") if number > 1 else DEFAULT_OUT
-            if not os.path.lexists(path) or (path.is_dir() and set(os.listdir(path)) <= {_LOCK}):
-                with suppress(BlockingIOError):
-                    stack.enter_context(locked(path))
-                    break
-        yield path
+def _lock_next_free(stack: ExitStack) -> Path:
+    for number in itertools.count(1):
+        path = Path(f"{DEFAULT_OUT}-{number}") if number > 1 else DEFAULT_OUT
+        if not os.path.lexists(path) or (path.is_dir() and set(os.listdir(path)) <= {_LOCK}):
+            with suppress(BlockingIOError):
+                stack.enter_context(locked(path))
+                break
+    return path
 
 
 def default_folders() -> list[Path]:
@@ -193,7 +196,7 @@ def run_to_resume(settings: Mapping[str, Any]) -> Path | None:
 
 def written_in(out: Path) -> list[Path]:
     """What `seqmix train` writes into its folder."""
-    names = (storage.CONFIG, storage.WEIGHTS, remote_code.MODULE, FOLDER, METRICS)
+    names = (storage.CONFIG, storage.WEIGHTS, remote_code.MODULE, FOLDER, _METRICS)
     return [out / name for name in names] + tokenizer_files(out)
 
 

@@ -55,10 +55,10 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.float32
 
 
-def autocast(device: torch.device, weights: torch.dtype = torch.float32) -> torch.autocast:
-    """Compute in `compute_dtype`, unless the weights have been given a dtype of their own."""
-    narrowed = weights == torch.float32 and compute_dtype(device) == torch.bfloat16
-    return torch.autocast("cuda", torch.bfloat16, enabled=narrowed)
+def autocast(device: torch.device, dtype: torch.dtype | None = None) -> AbstractContextManager[object]:
+    """Compute in `dtype`, by default `compute_dtype`."""
+    dtype = dtype or compute_dtype(device)
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
 def train(
@@ -131,7 +131,7 @@ def held_out_loss(
     for batch in corpus.held_out.split(batch_size):
         filled = F.pad(batch.long(), (0, 0, 0, -len(batch) % ranks.data_size), value=IGNORED)  # for each rank
         # A compiled model would compile again for this mode, and for the last batch.
-        with _computing_in(dtype, ranks.device), torch.compiler.set_stance("force_eager"):
+        with autocast(ranks.device, dtype), torch.compiler.set_stance("force_eager"):
             sums.append(_token_losses(model, corpus, filled[ranks.own_rows(len(filled))], ranks).sum())
     mean = ranks.total(torch.stack(sums).sum()).item() / (len(corpus.held_out) * corpus.seq_len)
     return _finite(mean, "loss", "on the held-out text")
@@ -168,11 +168,6 @@ def lr_factor(step: int, steps: int) -> float:
     return min((step + 1) / (0.05 * steps), 1.0, (steps - step) / (0.5 * steps))
 
 
-def _computing_in(dtype: torch.dtype | None, device: torch.device) -> AbstractContextManager[object]:
-    dtype = dtype or compute_dtype(device)
-    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
-
-
 def _backward(
     model: nn.Module, corpus: Corpus, plan: Plan, ranks: Ranks, step: int, objective: Objective | None
 ) -> Tensor:
@@ -183,7 +178,7 @@ def _backward(
         for number, windows in enumerate(parts.chunk(plan.micro_batches), start=1):
             # DDP averages the gradients once. FSDP2 does so in each pass, or it would hold them whole.
             with getattr(model, "no_sync", nullcontext)() if number < plan.micro_batches else nullcontext():
-                with _computing_in(plan.dtype, device):
+                with autocast(device, plan.dtype):
                     if objective:
                         loss = objective(_to_device(windows, device))
                     else:

@@ -2,9 +2,9 @@
 
 import codecs
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO
 
 import torch
 
@@ -13,32 +13,14 @@ from seqmix.training.corpus import MAX_HELD_OUT, VOCAB_SIZE, Corpus
 from seqmix.training.text import filling
 
 
-class Vocabulary(Protocol):
-    size: int
-    dtype: torch.dtype  # of the tokens in a file
-    start_token: int | None  # what the model expects before any text
-    separator: int | None  # what stands for `END_OF_DOCUMENT`
-    end_tokens: Collection[int]
-
-    def encode(self, prompt: str) -> list[int]: ...
-
-    def encode_file(self, text: IO[bytes], into: IO[bytes]) -> IO[bytes]:
-        """Return a file of the tokens of the UTF-8 `text`. `into` is there to be used for it."""
-
-    def decode(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Yield each piece of text as soon as its characters are whole."""
-
-    def save(self, folder: Path) -> None: ...
-
-
 class Bytes:
-    """The vocabulary of `seqmix train` without a tokenizer."""
+    """The vocabulary of `seqmix train` without a tokenizer, with the members of `Tokenizer`."""
 
     size = VOCAB_SIZE
-    dtype = torch.uint8
-    start_token: int | None = None
-    separator: int | None = END_OF_DOCUMENT[0]
-    end_tokens: Collection[int] = ()
+    dtype = torch.uint8  # of the tokens in a file
+    start_token = None  # what the model expects before any text
+    separator = END_OF_DOCUMENT[0]
+    end_tokens = ()
 
     def encode(self, prompt: str) -> list[int]:
         # Bytes of an argument that were not text in the locale's encoding reach the model as they came.
@@ -52,6 +34,9 @@ class Bytes:
 
     def save(self, folder: Path) -> None:
         check_no_tokenizer(folder)
+
+
+Vocabulary = Bytes | Tokenizer
 
 
 def tokenized(

@@ -260,7 +260,7 @@ def test_tensorboard_has_each_step_once_and_evaluation_changes_nothing(run):
 
 
 def test_tensorboard_names_its_extra(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     assert "seqmix[tensorboard]" in run(f"train {SMALL} --tensorboard", 1)
 
 
