@@ -227,6 +227,7 @@ def test_every_rank_explains_a_mistake(groups, text, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["", "--shard --context-parallel 2"])
 def test_ranks_pack_accumulate_and_record_as_one_process_does(layout, groups, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
