@@ -10,7 +10,7 @@ import torch
 BACKENDS = ("auto", "triton", "torch", "reference")
 
 # The largest K or V that each op's kernels cover.
-HEAD_LIMITS = {"path_attention": 128, "attention": 256, "delta_rule": 256, "linear_attention": 256}
+HEAD_LIMITS = {"path_attention": 256, "attention": 256, "delta_rule": 256, "linear_attention": 256}
 # The convolution and the norm keep a whole head in one program's registers.
 _FUSED_LIMIT = 4096
 

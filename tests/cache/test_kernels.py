@@ -73,26 +73,32 @@ def test_chunked_prefill(name, device):
 
 
 @pytest.mark.parametrize(
-    ("op", "sizes"), [("path_attention", (33, 17)), ("delta_rule", (17, 33)), ("attention", (33, 170))]
+    ("op", "sizes"),
+    [
+        ("path_attention", (33, 17)),
+        ("path_attention", (170, 256)),
+        ("delta_rule", (17, 33)),
+        ("attention", (33, 170)),
+    ],
 )
 def test_16_bit_steps_at_odd_sizes_and_extreme_values(op, sizes, device):
     options = {"key_size": sizes[0], "value_size": sizes[1], "dtype": HALF, "device": device}
-    x = accuracy.make_inputs(op, "reflect", length=130, gated=True, rates=(0.01, 0.01), **options)
+    x = accuracy.make_inputs(op, "reflect", length=194, gated=True, rates=(0.01, 0.01), **options)
     x["g"][:, 5], x["g"][:, 9] = -float("inf"), -1e4
     large = 2.0**40 if torch.bfloat16 == HALF else 2.0**10
     if op != "delta_rule":
         x["q"], x["k"] = x["q"] / large, x["k"] * large
     x["v"] = x["v"] * large / 16
     cached = CachedOp(op, 1)
-    cached({name: tensor[:, :127] for name, tensor in x.items()}, backend="torch")
+    cached({name: tensor[:, :191] for name, tensor in x.items()}, backend="torch")
     out = [
         cached({name: tensor[:, t : t + 1] for name, tensor in x.items()}, backend="triton")
-        for t in (127, 128, 129)
+        for t in (191, 192, 193)
     ]
     exact = accuracy.call(op, {name: tensor.double() for name, tensor in x.items()}, backend="reference")[
         "out"
     ]
-    assert accuracy.relative_error(torch.cat(out, 1), exact[:, 127:]) < (
+    assert accuracy.relative_error(torch.cat(out, 1), exact[:, 191:]) < (
         5e-3 if torch.bfloat16 == HALF else 1e-3
     )
 

@@ -2,7 +2,6 @@
 
 import torch
 
-from seqmix.ops import backends
 from seqmix.ops.attn.arguments import AttentionOptions
 from seqmix.ops.attn.kernels.decode.passes import TritonDecoder
 from seqmix.ops.attn.kv_cache import LocalPartial, PathKVCache
@@ -31,10 +30,9 @@ def exercise(dtype, size, full=True):
     turn = torch.zeros(1, 1, dtype=torch.int64), torch.zeros(size // 2).double(), 1.0, "triton"
     for stream in (None, x["q"].float()):
         rotate(x["q"].requires_grad_(), *turn, stream).sum().backward()
-    if size <= backends.HEAD_LIMITS["path_attention"]:
-        x = accuracy.make_inputs("path_attention", **options)
-        cached_path_attention(decode, **x, **softmax, backend="triton")
-        vectors, scalars = torch.zeros(1, 64, 1, size), torch.zeros(1, 64, 1)
-        local = LocalPartial(vectors, scalars, vectors, scalars if full else None)
-        cache = PathKVCache(**states.tensors["path_attention0"])
-        TritonDecoder(decode.seqlens, cache, AttentionOptions(1.0, None, False), 1).attend(local)
+    x = accuracy.make_inputs("path_attention", **options)
+    cached_path_attention(decode, **x, **softmax, backend="triton")
+    vectors, scalars = torch.zeros(1, 64, 1, size), torch.zeros(1, 64, 1)
+    local = LocalPartial(vectors, scalars, vectors, scalars if full else None)
+    cache = PathKVCache(**states.tensors["path_attention0"])
+    TritonDecoder(decode.seqlens, cache, AttentionOptions(1.0, None, False), 1).attend(local)

@@ -134,7 +134,7 @@ def test_auto_on_a_gpu_takes_the_kernels(card, op, head_size, dtype):
     ("op", "dtype", "head_size", "major", "has_triton", "reason"),
     [
         (PATH, torch.float64, 64, 8, True, "got torch.float64"),
-        (PATH, torch.bfloat16, 129, 8, True, "up to 128, got 129"),
+        (PATH, torch.bfloat16, 257, 8, True, "up to 256, got 257"),
         (DELTA, torch.bfloat16, 257, 8, True, "up to 256, got 257"),
         (DELTA, torch.float16, 64, 7, True, "8.0 or later, got 7.0"),
         (DELTA, torch.float16, 64, 8, False, "triton is not installed"),

@@ -29,7 +29,7 @@ TABLE = {"backend": "triton", "dtype": torch.bfloat16, "sizes": [(64, 64), (128,
 SYNC_FREE = cases(backend=("torch", "triton"), dtype=HALF, bounded=True)
 
 
-@each_case(op=PATH, **TABLE)
+@each_case(op=PATH, **TABLE | {"sizes": [(64, 64), (128, 128), (256, 256)]})
 @pytest.mark.parametrize("family", FAMILIES)
 def test_path_budgets(case, family):
     case.check(case.inputs(2048, family, heads=2, rates=(1e-4, 1.0)), family)

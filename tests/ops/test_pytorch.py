@@ -20,6 +20,7 @@ from tests.ops.cases import (
     DEVICE,
     HALF,
     PATH,
+    SOFTMAX,
     assert_identical,
     cases,
     each_case,
@@ -48,6 +49,22 @@ def test_strided_inputs_and_broadcast_gradients(case, view):
     ones = {name: torch.ones_like(y).contiguous() for name, y in results.items()}
     gradients = {f"d{name}": x.grad for name, x in leaves.items()}
     case.assert_close(results | gradients, case.run(inputs, ones)[0], ones)
+
+
+@each_case(op=SOFTMAX, backend="triton", dtype=HALF)
+def test_slices_of_a_fused_projection_are_read_in_place(case):
+    inputs = case.inputs(70, batch=2, groups=2)
+    expected, upstream = case.run(inputs)
+    unused = torch.full_like(inputs["k"], torch.nan)
+    fused = torch.cat([unused, inputs["q"], inputs["k"], inputs["v"]], 2).requires_grad_()
+    slices = dict(zip("qkv", fused.split([1, 2, 1, 1], 2)[1:], strict=True))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        out = case.forward(inputs | slices)["out"]
+        gradients = torch.autograd.grad(out, list(slices.values()), upstream["out"])
+    copied = [event.input_shapes[0] for event in profile.events() if event.name == "aten::clone"]
+    assert not [x for x in slices.values() if list(x.shape) in copied]
+    results = {"out": out} | {f"d{name}": dx for name, dx in zip(slices, gradients, strict=True)}
+    assert_identical(results, {name: expected[name] for name in results})
 
 
 @each_case(backend="triton")

@@ -126,6 +126,11 @@ def test_head_sizes_and_dtypes(case):
     case.check(case.inputs(135, "random", states=1), "random", **packing(case, 0, 133))
 
 
+@each_case(op=PATH, backend="triton", dtype=HALF, sizes=[(200, 64)])
+def test_products_that_are_taken_in_slices(case):
+    case.check(case.inputs(330, "reflect"), "reflect")
+
+
 @pytest.mark.parametrize(
     "case",
     interpreted_only_if(

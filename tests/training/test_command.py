@@ -99,10 +99,6 @@ def test_text_takes_several_paths_and_may_be_repeated(text, tmp_path, capsys):
         ("--text", "--text: needs one or more values"),
         ("--layers rope --num-heads 16", "--layers: rope_fraction .* head_dim=1 "),
         ("--num-heads 3", "--num-heads must divide --hidden-size 16, got 3"),
-        (
-            "--backend triton --layers path --hidden-size 256 --num-heads 1",
-            "--backend: .*head sizes up to 128",
-        ),
         ("--backend triton --layers tape --hidden-size 256 --num-heads 1", "--backend: .*up to 256, got 512"),
         pytest.param(
             "--layers fla:gla", "--layers: fla:gla runs only on a CUDA device", marks=pytest.mark.slow

@@ -65,8 +65,8 @@ def path_attention(
         prune: Let the kernels skip keys that the gate has provably emptied, which together hold under
             ``e^-10`` of a query's weight. On by default for 16-bit input only.
         recompute: Whether the kernels' backward carries the queries and keys again, to save the memory of
-            keeping them. The results are the same. By default it does on rows of over 4096 tokens.
-        backend: ``"triton"`` (head sizes up to 128, no float64), ``"torch"``, ``"reference"``, or ``"auto"``
+            keeping them. The results are the same. By default it does on rows of over 16,384 tokens.
+        backend: ``"triton"`` (head sizes up to 256, no float64), ``"torch"``, ``"reference"``, or ``"auto"``
             for the fastest that applies.
 
     Returns:
@@ -107,7 +107,7 @@ def attention(
 ) -> Any:
     """Causal softmax attention, or FoX when ``g`` is given: `path_attention` without the reflections.
 
-    The arguments and the result are those of `path_attention`, but the kernels cover head sizes up to 256.
+    The arguments and the result are those of `path_attention`.
 
     With no option but ``scale``, ``backend="auto"`` calls torch's ``scaled_dot_product_attention`` if that
     has a fused kernel for the input. Its backward may not repeat bit for bit, so it is left out under

@@ -9,7 +9,7 @@ from seqmix.ops.tracing import is_static
 from seqmix.ops.varlen import Varlen
 
 # Longer rows gain less by keeping PaTH's tree for the backward, and pay more memory for it.
-_LONGEST_KEPT = 4096
+_LONGEST_KEPT = 16384
 
 
 class AttentionInputs(NamedTuple):

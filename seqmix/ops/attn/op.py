@@ -3,7 +3,6 @@
 The launches are in kernels/passes.py, which is imported on first use, so that seqmix imports without Triton.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from seqmix.ops.any_length import for_any_length
 from seqmix.ops.attn import chunked
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
+from seqmix.ops.attn.softmax import natural_lse
 from seqmix.ops.backends import working_dtype
 from seqmix.ops.custom_op import custom_op, present
 from seqmix.ops.tracing import needs_gradients
@@ -31,12 +31,6 @@ def attention(inputs: AttentionInputs, options: AttentionOptions) -> tuple[Tenso
             torch.arange(lse.shape[1], device=lse.device)[:, None] < inputs.cu_seqlens[-1], lse, 0
         )
     return out, lse.contiguous()
-
-
-def natural_lse(lse: Tensor, q: Tensor) -> Tensor:
-    """``[B, T, HQ]``, from the kernels' ``[B * HQ, padded]`` in base 2."""
-    tokens = torch.arange(q.shape[1], device=q.device)
-    return math.log(2) * lse.index_select(1, tokens).unflatten(0, (-1, q.shape[2])).mT
 
 
 def _new_outputs(inputs: AttentionInputs, options: AttentionOptions) -> tuple[Tensor, Tensor]:

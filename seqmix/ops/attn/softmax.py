@@ -4,6 +4,7 @@ lse = log sum_j exp(logit_j)        p_j = exp(logit_j - lse)        out = sum_j 
 backward:  dlogit_j = p_j (dout' v_j - dout' out + dlse)
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -145,3 +146,9 @@ class _TiledAttention(torch.autograd.Function):
                 dkeys += (dlogits.mT @ queries[rows]).sum_to_size(keys.shape)
                 dvalues += (weights.mT @ dout[rows]).sum_to_size(values.shape)
         return dqueries, dkeys, dvalues, dbias, None, None, None, None
+
+
+def natural_lse(lse: Tensor, q: Tensor) -> Tensor:
+    """``[B, T, HQ]``, from the kernels' ``[B * HQ, padded]`` in base 2."""
+    tokens = torch.arange(q.shape[1], device=q.device)
+    return math.log(2) * lse.index_select(1, tokens).unflatten(0, (-1, q.shape[2])).mT

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -113,7 +113,7 @@ def tma_rows(x: Tensor, rows: int) -> TensorDescriptor:
 
 def tma_tokens(x: Tensor, tokens: int, columns: int) -> TensorDescriptor:
     """A descriptor of ``[B, T, H, D]`` as rows of ``H * D``. Each access names the run that bounds it."""
-    layout = _ragged_layout(x.shape[2] * x.shape[3], x.dtype)
+    layout = _ragged_layout(strided(x).stride, x.dtype)
     return tma_descriptor(x, layout.shape, layout.strides, [1, 1, tokens, columns])
 
 
@@ -130,6 +130,27 @@ def pad_aligned(x: Tensor, *sizes: int) -> Tensor:
         x = F.pad(x, [amount for after in extra for amount in (0, after)])
     x = x.contiguous()
     return x.clone() if x.data_ptr() % 16 else x
+
+
+class Strided(NamedTuple):
+    """A ``[B, T, H, D]`` tensor that may have gaps between tokens, as a slice of a fused projection has."""
+
+    data: Tensor
+    stride: int  # from one token to the next
+
+
+def strided(x: Tensor) -> Strided:
+    return Strided(x, x.shape[2] * x.shape[3] if x.is_contiguous() else x.stride(1))
+
+
+def pad_strided(x: Tensor, size: int) -> Tensor:
+    """``pad_aligned`` for kernels that take a ``Strided``. A slice that they can read stays in place."""
+    (batch, length, heads, width), (per_row, per_token, per_head, per_channel) = x.shape, x.stride()
+    has_whole_tokens = width == size and per_channel == 1 and (heads == 1 or per_head == width)
+    is_regular = length > 1 and (batch == 1 or per_row == length * per_token)
+    # Triton vectorises a load only if its stride is a multiple of 16, and a tile's offsets are int32.
+    is_aligned = heads * width <= per_token < 2**24 and per_token % 16 == 0 and x.data_ptr() % 16 == 0
+    return x if has_whole_tokens and is_regular and is_aligned else pad_aligned(x, size)
 
 
 def trim(x: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -48,6 +48,18 @@ def load_rows(
 
 
 @triton.jit
+def _strided_corner(x: tl.tuple, row: Scalar, heads: Scalar, WIDTH: tl.constexpr) -> Pointer:
+    return x.data + (row // heads * x.stride + row % heads * WIDTH)
+
+
+@triton.jit
+def load_strided(x: tl.tuple, row: Scalar, heads: Scalar, live: Tile, WIDTH: tl.constexpr) -> Tile:
+    """``load_rows`` for one head of a ``Strided``, from the row that it would have if it were contiguous."""
+    addresses = cells(_strided_corner(x, row, heads, WIDTH), x.stride, live.shape[0], WIDTH)
+    return tl.load(addresses, live[:, None], 0.0)
+
+
+@triton.jit
 def store_rows(
     base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WIDTH: tl.constexpr, x: Tile
 ) -> None:
@@ -80,22 +92,29 @@ def store_tokens(target: TmaDescriptor, place: tl.tuple, column: Scalar, x: Tile
 
 
 @triton.jit
-def prefetch_rows(base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WIDTH: tl.constexpr) -> None:
-    """Start these rows on their way to the L2 cache.
+def _prefetch(base: Pointer, corner: Pointer, stride: Scalar, live: Tile, WIDTH: tl.constexpr) -> None:
+    """Start a tile's live rows on their way to the L2 cache.
 
     A long kernel loads each tile just before it needs it, and would otherwise wait out memory's latency for
     one tile after another.
     """
     if COMPILED:
         LINE: tl.constexpr = min(WIDTH, 1024 // base.dtype.element_ty.primitive_bitwidth)
-        lines = (
-            cells(base + row * WIDTH, row_stride * WIDTH, live.shape[0], 1)
-            + tl.arange(0, WIDTH // LINE) * LINE
-        )
+        lines = cells(corner, stride, live.shape[0], 1) + tl.arange(0, WIDTH // LINE) * LINE
         instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
         tl.inline_asm_elementwise(
             instruction, "=r,l", [tl.where(live[:, None], lines, base)], tl.int32, False, 1
         )
+
+
+@triton.jit
+def prefetch_rows(base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WIDTH: tl.constexpr) -> None:
+    _prefetch(base, base + row * WIDTH, row_stride * WIDTH, live, WIDTH)
+
+
+@triton.jit
+def prefetch_strided(x: tl.tuple, row: Scalar, heads: Scalar, live: Tile, WIDTH: tl.constexpr) -> None:
+    _prefetch(x.data, _strided_corner(x, row, heads, WIDTH), x.stride, live, WIDTH)
 
 
 @triton.jit

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from seqmix.ops.attn.kernels import scaling
 from seqmix.ops.attn.kernels.forward import hide_keys, load_chunk, visible_keys
-from seqmix.ops.attn.kernels.layout import product_index, token_row, tree_row
+from seqmix.ops.attn.kernels.layout import product_at, token_row, tree_row
+from seqmix.ops.attn.kernels.products import times
 from seqmix.ops.attn.kernels.softcap import split_factor, tanh
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
@@ -27,7 +28,7 @@ from seqmix.ops.kernels.tiles import (
     downcast,
     in_registers,
     load_rows,
-    product,
+    load_strided,
     program,
     store_rows,
     strict_lower,
@@ -67,7 +68,7 @@ def path_bwd_dq(
     k_desc: TmaDescriptor,
     v_desc: TmaDescriptor,
     gate_desc: TmaDescriptor,
-    v: Pointer,
+    v: tl.tuple,
     d_out: Pointer,
     d_queries: Pointer,
     d_diagonal: Pointer,
@@ -89,7 +90,7 @@ def path_bwd_dq(
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     row = token_row(head, chunk * CHUNK, length, heads * group)
     do = load_rows(d_out, row, heads * group, token < length, V)
-    own_values = load_rows(v, token_row(key_head, chunk * CHUNK, length, heads), heads, token < length, V)
+    own_values = load_strided(v, token_row(key_head, chunk * CHUNK, length, heads), heads, token < length, V)
     own_weights = tl.load(block(diagonal.weights, head * chunks + chunk, CHUNK, CHUNK))
     norms = scaling.norms_of(scales, key_head, token, heads)
     inner, factor, boost = _factors(norms, scale, terms.softcap)
@@ -121,10 +122,8 @@ def path_bwd_dq(
             if seen_from < midpoint:
                 queries = tl.load(cells(tree.queries + query_row * K, K, CHUNK, K))
                 if tree.products is not None and seen_from < left:
-                    sibling = tl.load(
-                        block(tree.products, product_index(key_head, half - 1, level, chunks), K, K)
-                    )
-                    dq = product(dq, sibling, None, PRECISION)
+                    sibling = product_at(tree.products, key_head, half - 1, level, chunks, K)
+                    dq = times(dq, sibling, None, False, PRECISION)
                 if K + V > 128:
                     queries = in_registers(queries)
                 key_row = tree_row(tree, key_head, left, level, padded, levels, CHUNK).to(tl.int32)
@@ -177,7 +176,7 @@ def path_bwd_dkv(
     shift_desc: TmaDescriptor,
     delta_desc: TmaDescriptor,
     query_end: Pointer,
-    v: Pointer,
+    v: tl.tuple,
     d_out: Pointer,
     d_keys: Pointer,
     dv: Pointer,
@@ -201,7 +200,7 @@ def path_bwd_dkv(
     chunk, head = program(chunks)
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     row = token_row(head, chunk * CHUNK, length, heads)
-    values = load_rows(v, row, heads, token < length, V)
+    values = load_strided(v, row, heads, token < length, V)
     norms = scaling.norms_of(scales, head, token, heads)
     inner, factor, boost = _factors(norms, scale, terms.softcap)
 
@@ -229,10 +228,8 @@ def path_bwd_dkv(
             if midpoint < seen_until:
                 keys = tl.load(cells(tree.keys + key_row * K, K, CHUNK, K))
                 if tree.products is not None and right_end < seen_until:
-                    sibling = tl.load(
-                        block(tree.products, product_index(head, half + 1, level, chunks), K, K)
-                    )
-                    dk = product(dk, tl.trans(sibling), None, PRECISION)
+                    sibling = product_at(tree.products, head, half + 1, level, chunks, K)
+                    dk = times(dk, sibling, None, True, PRECISION)
                 for member in range(group):
                     query_head = head * group + member
                     end = tl.minimum(right_end, seen_until)

@@ -20,6 +20,7 @@ from triton.tools.ragged_tma import to_ragged_indices
 from seqmix.ops.attn.kernels import scaling
 from seqmix.ops.attn.kernels.chunk_forward import prefetch_chunk, scaled
 from seqmix.ops.attn.kernels.layout import KEYS, QUERIES, leaf_place, leaf_row, token_row
+from seqmix.ops.attn.kernels.products import times
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     Pointer,
@@ -62,11 +63,22 @@ def _prefetch_gradients(
 
 
 @triton.jit
-def _load_dp(d_tree: tl.tuple, d_products: TmaDescriptor, index: Scalar, K: tl.constexpr) -> Tile:
-    if d_products is None:
-        return tl.load(block(d_tree.products, index.to(tl.int64), K, K))
+def _times_dp(
+    x: Tile,
+    pointer: Pointer,
+    descriptor: TmaDescriptor,
+    index: Scalar,
+    total: Tile,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> Tile:
+    """``times`` for the ``index``-th ``dP``, by its descriptor if it has one."""
+    K: tl.constexpr = x.shape[1]
+    if descriptor is None:
+        return times(x, pointer + index.to(tl.int64) * (K * K), total, TRANSPOSED, PRECISION)
     else:
-        return d_products.load([index * K, 0])
+        whole = descriptor.load([index * K, 0])
+        return tl.dot(x, tl.trans(whole) if TRANSPOSED else whole, total, PRECISION)
 
 
 @kernel
@@ -127,7 +139,7 @@ def path_bwd_chunk(
     b = downcast(strict_lower(tl.dot(w, tl.trans(keys), None, PRECISION)), BOUNDED)
     solved_w = downcast(tl.dot(tl.trans(inverse), w, None, PRECISION), DTYPE)
     f_c = tl.dot(solved_w, tl.trans(d_keys.load([key_row, 0])), None, PRECISION)
-    f_u = tl.dot(solved_w, tl.trans(_load_dp(d_tree, d_products, dp_index, K)), None, PRECISION)
+    f_u = _times_dp(solved_w, d_tree.products, d_products, dp_index, None, True, PRECISION)
     for member in range(group):
         query_head = head * group + member
         queries = scaled(load_tokens(q, inside, column * group + member * K), query_scale, BOUNDED)
@@ -152,7 +164,7 @@ def path_bwd_chunk(
     store_scalars(dbeta, row, heads, live, d_beta * (restore / (w_scale * w_scale)))
 
     # From here Q and K are used as given, and their scales go into dA and dB.
-    d_w = tl.dot(u, _load_dp(d_tree, d_products, dp_index, K), beta[:, None] * f_u, PRECISION)
+    d_w = _times_dp(u, d_tree.products, d_products, dp_index, beta[:, None] * f_u, False, PRECISION)
     d_w = tl.dot(d_gram, wide_w, d_w, PRECISION)
     d_k = tl.zeros([CHUNK, K], tl.float32)
     for member in range(group):

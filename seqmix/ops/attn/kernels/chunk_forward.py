@@ -17,9 +17,10 @@ from seqmix.ops.attn.kernels.layout import (
     NO_MAX,
     QUERIES,
     leaf_row,
-    product_index,
+    product_at,
     token_row,
 )
+from seqmix.ops.attn.kernels.products import store_product
 from seqmix.ops.attn.kernels.softcap import split_factor, tanh
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
@@ -28,11 +29,10 @@ from seqmix.ops.kernels.tiles import (
     Tile,
     block,
     downcast,
-    identity,
-    load_rows,
+    load_strided,
     lower,
     prefetch_block,
-    prefetch_rows,
+    prefetch_strided,
     program,
     store_rows,
     strict_lower,
@@ -46,16 +46,16 @@ def scaled(x: Tile, factor: Tile, DTYPE: tl.constexpr) -> Tile:
 
 @triton.jit
 def load_scaled(
-    x: Pointer,
+    x: tl.tuple,
     row: Scalar,
-    row_stride: Scalar,
+    heads: Scalar,
     inside: Tile,
     factor: Tile,
     K: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> Tile:
     """Queries or keys in the tree's units and format."""
-    return scaled(load_rows(x, row, row_stride, inside, K), factor, DTYPE)
+    return scaled(load_strided(x, row, heads, inside, K), factor, DTYPE)
 
 
 @triton.jit
@@ -72,9 +72,9 @@ def prefetch_chunk(
     CHUNK: tl.constexpr = inside.shape[0]
     prefetch_block(reflections.w, index, CHUNK, K)
     prefetch_block(reflections.inverses, index, CHUNK, CHUNK)
-    prefetch_rows(inputs.k, row, heads, inside, K)
+    prefetch_strided(inputs.k, row, heads, inside, K)
     for member in range(group):
-        prefetch_rows(inputs.q, row * group + member, heads * group, inside, K)
+        prefetch_strided(inputs.q, row * group + member, heads * group, inside, K)
 
 
 @triton.jit
@@ -169,5 +169,4 @@ def path_fwd_chunk(
             tree.queries, query_row, 1, needed, K, tl.dot(a, minus_u, queries.to(tl.float32), PRECISION)
         )
 
-    product = tl.dot(tl.trans(minus_u), w, None, PRECISION) + tl.where(identity(K), 1.0, 0.0)
-    tl.store(block(tree.products, product_index(head, chunk, 0, chunks), K, K), product)
+    store_product(product_at(tree.products, head, chunk, 0, chunks, K), minus_u, w, PRECISION)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from seqmix.ops.attn.kernels.products import WHOLE
 from seqmix.ops.kernels.configs import (
     ALL_REGISTERS,
     LARGE_MEMORY,
@@ -44,7 +45,7 @@ def loads_dp_by_descriptor(gpu: Gpu, formats: Formats) -> bool:
 
     Without TMA, Triton 3.7 and later keep a descriptor's float32 tile in shared memory twice.
     """
-    return gpu.capability >= 90 or formats.bounded != torch.float32
+    return formats.key_size <= WHOLE.value and (gpu.capability >= 90 or formats.bounded != torch.float32)
 
 
 @functools.cache
@@ -56,11 +57,11 @@ def path_configs(gpu: Gpu, formats: Formats) -> PathConfigs:
         # A join's loop tile must divide the chunk.
         return PathConfigs(*[LaunchConfig(8 if wide else 4, 1, 32, formats.chunk, ALL_REGISTERS)] * 10)
     if max(size, formats.value_size) > 128:
-        # Only plain attention has such heads, and these are chosen by their spills, not by their speed.
+        # These are chosen by their spills, not by their speed.
         # 4 warps hold the sums for TAPE's wide values, but not for wide keys too.
         warps, stages = (4 if size <= 128 else 8, 2) if gpu.is_hopper else (8, 1)
         return PathConfigs(
-            *[LaunchConfig(warps, registers=ALL_REGISTERS)] * 7,
+            *[LaunchConfig(warps, 1, 64, 32, ALL_REGISTERS)] * 7,
             *[LaunchConfig(warps, stages, registers=ALL_REGISTERS)] * 3,
         )
     if not gpu.is_hopper:

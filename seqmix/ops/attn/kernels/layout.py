@@ -21,7 +21,7 @@ from torch import Tensor
 from seqmix.ops.attn.kernels.configs import PathConfigs, attention_formats, path_configs
 from seqmix.ops.kernels import configs
 from seqmix.ops.kernels.configs import Formats, LaunchConfig
-from seqmix.ops.kernels.launch import launch
+from seqmix.ops.kernels.launch import Strided, launch
 from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile
 
 _PADDING = 128
@@ -88,8 +88,8 @@ class Plan(NamedTuple):
 class Inputs(NamedTuple):
     """What the chunk kernels read."""
 
-    q: Tensor
-    k: Tensor
+    q: Strided
+    k: Strided
     first: Tensor | None  # [padded] each token's first visible key, under packing or a window
 
 
@@ -171,9 +171,11 @@ def tree_row(
 
 
 @triton.jit
-def product_index(head: Scalar, half: Scalar, level: Scalar, chunks: Scalar) -> Scalar:
+def product_at(
+    products: Pointer, head: Scalar, half: Scalar, level: Scalar, chunks: Scalar, K: tl.constexpr
+) -> Pointer:
     """Where the product of the ``half``-th run of ``2^level`` chunks is kept."""
-    return (head + 1) * (2 * chunks) + (half - ((2 * chunks) >> level))
+    return products + ((head + 1) * (2 * chunks) + (half - ((2 * chunks) >> level))) * (K * K)
 
 
 @triton.jit

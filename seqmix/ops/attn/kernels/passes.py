@@ -19,12 +19,21 @@ from seqmix.ops.attn.kernels.configs import attention_formats, loads_dp_by_descr
 from seqmix.ops.attn.kernels.forward import LogitTerms, path_fwd
 from seqmix.ops.attn.kernels.gates import Gates, first_unpruned, gate_gradient, split_gates
 from seqmix.ops.attn.kernels.layout import Diagonal, Inputs, Tree, new_tree, padded_length, plan_for
-from seqmix.ops.attn.kernels.preprocess import path_bwd_preprocess, path_fwd_preprocess
+from seqmix.ops.attn.kernels.preprocess import Clean, attn_fwd_preprocess, path_bwd_preprocess
 from seqmix.ops.attn.kernels.reflections import Reflections, path_fwd_ut_transform
 from seqmix.ops.attn.kernels.tree import build_tree, leaf_gradients
 from seqmix.ops.kernels import configs
 from seqmix.ops.kernels.configs import ROWS, LaunchConfig
-from seqmix.ops.kernels.launch import launch, pad_aligned, tma_descriptor, tma_rows, tma_tokens, trim
+from seqmix.ops.kernels.launch import (
+    launch,
+    pad_aligned,
+    pad_strided,
+    strided,
+    tma_descriptor,
+    tma_rows,
+    tma_tokens,
+    trim,
+)
 from seqmix.ops.kernels.tiles import LOG2_E
 
 
@@ -82,23 +91,25 @@ class PathCall:
             self.seq_idx = varlen.seq_idx(plan.sizes.padded, cu_seqlens)
         if cu_seqlens is not None or options.window is not None:
             self.first = varlen.first_visible(plan.sizes.padded, options.window, cu_seqlens, q.device)
-        self.q, self.k = (pad_aligned(x, plan.formats.key_size) for x in (q, k))
-        self.v = pad_aligned(v, plan.formats.value_size)
+        self.q, self.k = (pad_strided(x, plan.formats.key_size) for x in (q, k))
+        self.v = pad_strided(v, plan.formats.value_size)
         self.g, self.sinks = (None if x is None else pad_aligned(x.float()) for x in (g, sinks))
 
     def forward(self, training: bool) -> list[Tensor]:
         """The output, ``Saved``, and for a packed row the clean q, k and v that the backward must get."""
         plan, sizes, saved = self.plan, self.plan.sizes, new_saved(self.given, self.options, training)
         scales, w, beta = scaling.Scales(saved.max_norm, self.seq_idx), self.given.w, self.given.beta
+        is_packed = self.seq_idx is not None
+        clean = Clean(*(x.new_empty(x.shape) for x in (self.q, self.k, self.v) if is_packed))
+        measured = self._inputs(), strided(self.v), scales, clean
         if w is not None and beta is not None:
-            given = pad_aligned(w, plan.formats.key_size), pad_aligned(beta.float()), self.first
-            arguments = *given, scales, saved.reflections, sizes.length, sizes.padded, sizes.heads
-            self._by_chunk(path_fwd_ut_transform, plan.configs.ut_transform, *arguments)
-        inputs, v = Inputs(self.q, self.k, self.first), self.v
-        clean: list[Any] = [None] * 3
-        if self.seq_idx is not None:
-            self.q, self.k, self.v = clean = [torch.empty_like(x) for x in (self.q, self.k, self.v)]
-        self._preprocess(path_fwd_preprocess, inputs, v, scales, *clean, K=plan.formats.key_size)
+            given = pad_aligned(w, plan.formats.key_size), pad_aligned(beta.float()), saved.reflections
+            arguments = *given, *measured, sizes.length, sizes.padded, sizes.heads, sizes.group
+            self._by_chunk(path_fwd_ut_transform, plan.configs.ut_transform, *arguments, V=self.v.shape[3])
+        else:
+            self._preprocess(attn_fwd_preprocess, *measured, K=plan.formats.key_size)
+        if clean.q is not None and clean.k is not None and clean.v is not None:
+            self.q, self.k, self.v = clean.q, clean.k, clean.v
 
         gates = self._gates(scales)
         tree, diagonal = saved.kept or self._new_tree()
@@ -118,8 +129,8 @@ class PathCall:
             int(training),
         )
         self._attend(path_fwd, plan.query_heads, plan.configs.fwd, *tensors, STAGES=plan.configs.fwd.stages)
-        clean = [trim(x, like.shape) for x, like in zip(clean, self.given[:3], strict=True) if x is not None]
-        return [trim(out, (*out.shape[:3], self.given.v.shape[3])), *saved.flatten(), *clean]
+        copies = [trim(x, like.shape) for x, like in zip(clean, self.given[:3], strict=True) if x is not None]
+        return [trim(out, (*out.shape[:3], self.given.v.shape[3])), *saved.flatten(), *copies]
 
     def backward(self, d_out: Tensor, d_lse: Tensor | None, tensors: list[Tensor]) -> list[Tensor]:
         """The gradients of q, k and v, then in float32 those of any w, beta, g and sinks."""
@@ -135,7 +146,15 @@ class PathCall:
         clean = None if self.seq_idx is None else torch.empty_like(d_out)
         d_lse = None if d_lse is None else pad_aligned(d_lse)
         self._preprocess(
-            path_bwd_preprocess, self.v, d_out, d_lse, exact_out, self.first, scales, clean, delta
+            path_bwd_preprocess,
+            strided(self.v),
+            strided(d_out),
+            d_lse,
+            exact_out,
+            self.first,
+            scales,
+            clean,
+            delta,
         )
         d_out = d_out if clean is None else clean
         if d_lse is not None:
@@ -161,6 +180,9 @@ class PathCall:
         weights = torch.exp2(LOG2_E.value * sinks[:, None] - lse)
         return scales.max_norm[..., scaling.INVALID.value].sum() - (weights * delta).sum((0, 2))
 
+    def _inputs(self) -> Inputs:
+        return Inputs(strided(self.q), strided(self.k), self.first)
+
     def _new_tree(self) -> tuple[Tree, Diagonal]:
         return new_tree(self.v, self.plan, reflects=self.reflects, is_capped=self.options.softcap is not None)
 
@@ -180,7 +202,7 @@ class PathCall:
     ) -> LogitTerms:
         """Fill ``tree`` and ``diagonal``. With the result, they are all that attention reads besides v."""
         plan, sizes = self.plan, self.plan.sizes
-        inputs = Inputs(self.q, self.k, self.first)
+        inputs = self._inputs()
         arguments = scales, gates, tree, diagonal, self.options.scale, self.options.softcap, *sizes
         if self.reflects:
             self._by_chunk(path_fwd_chunk, plan.configs.fwd_chunk, inputs, reflections, *arguments)
@@ -227,8 +249,8 @@ class PathCall:
         self, reflections: Reflections, scales: scaling.Scales, d_tree: Tree, d_diagonal: Tensor
     ) -> list[Tensor]:
         """dq and dk, and for PaTH dw and dbeta."""
-        plan, inputs = self.plan, Inputs(self.q, self.k, self.first)
-        dq, dk = torch.empty_like(self.q), torch.empty_like(self.k)
+        plan, inputs = self.plan, self._inputs()
+        dq, dk = self.q.new_empty(self.q.shape), self.k.new_empty(self.k.shape)
         if d_tree.products is None:
             arguments = inputs, scales, d_tree, d_diagonal, dq, dk, self.options.scale, *plan.sizes
             self._by_chunk(plain.attn_bwd_chunk, plan.configs.plain, *arguments)
@@ -267,15 +289,21 @@ class PathCall:
             torch.empty_like(x, dtype=plan.formats.unbounded)
             for x in (tree.queries, tree.keys, diagonal.weights)
         )
-        tensors = *self._descriptors(tree.keys, self.v, terms.gates), self.v, d_out, d_queries, d_diagonal
+        tensors = (
+            *self._descriptors(tree.keys, self.v, terms.gates),
+            strided(self.v),
+            d_out,
+            d_queries,
+            d_diagonal,
+        )
         self._attend(path_bwd_dq, plan.query_heads, plan.configs.bwd_dq, *shared, *tensors)
 
         shifts = stats.lse if terms.gates is None else stats.lse[:, None] - terms.gates
-        dv = torch.empty_like(self.v)
+        dv = self.v.new_empty(self.v.shape)
         tensors = (
             *self._descriptors(tree.queries, d_out, shifts, stats.delta),
             query_end,
-            self.v,
+            strided(self.v),
             d_out,
             d_keys,
             dv,
@@ -286,10 +314,10 @@ class PathCall:
     def _descriptors(self, vectors: Tensor, values: Tensor, *numbers: Tensor | None) -> list[Any]:
         """Descriptors for a chunk of the tree's ``vectors``, of ``values``, and of per-token ``numbers``."""
         chunk, (batch, length, heads, width) = self.plan.formats.chunk, values.shape
-        row = heads * width
+        row = strided(values).stride
         descriptors = [
             tma_rows(vectors, chunk),
-            tma_descriptor(values, [batch, length, row], [length * row, row, 1], [1, chunk, width]),
+            tma_descriptor(values, [batch, length, heads * width], [length * row, row, 1], [1, chunk, width]),
         ]
         padded = self.plan.sizes.padded
         return descriptors + [
@@ -302,8 +330,8 @@ class PathCall:
         arguments, programs = (*tensors, length, padded, heads, group), plan.key_heads * padded // ROWS.tile
         launch(function, programs, ROWS, *arguments, V=plan.formats.value_size, TILE=ROWS.tile, **constants)
 
-    def _by_chunk(self, function: Any, config: LaunchConfig, *arguments: Any) -> None:
-        self.plan.launch(function, self.plan.key_heads * self.plan.chunks, config, *arguments)
+    def _by_chunk(self, function: Any, config: LaunchConfig, *arguments: Any, **constants: Any) -> None:
+        self.plan.launch(function, self.plan.key_heads * self.plan.chunks, config, *arguments, **constants)
 
     def _attend(
         self, function: Any, heads: int, config: LaunchConfig, *tensors: Any, **constants: Any

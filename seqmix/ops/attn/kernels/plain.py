@@ -9,7 +9,7 @@ from seqmix.ops.attn.kernels import scaling
 from seqmix.ops.attn.kernels.chunk_forward import diagonal_softmax, load_scaled
 from seqmix.ops.attn.kernels.layout import token_row
 from seqmix.ops.kernels.launch import kernel
-from seqmix.ops.kernels.tiles import Pointer, Scalar, block, load_rows, program, store_rows
+from seqmix.ops.kernels.tiles import Pointer, Scalar, block, load_strided, program, store_rows
 
 
 @kernel
@@ -77,12 +77,12 @@ def attn_bwd_chunk(
     query_scale, key_scale = scaling.tree_scales(norms, scale)
     restore = scaling.by_row(scaling.gradient_unit(norms, scale))
 
-    keys = load_rows(inputs.k, row, heads, inside, K).to(DTYPE)
+    keys = load_strided(inputs.k, row, heads, inside, K).to(DTYPE)
     d_k = tl.zeros([CHUNK, K], tl.float32)
     for member in range(group):
         index = (head * group + member) * chunks + chunk
         ds = tl.load(block(d_diagonal, index, CHUNK, CHUNK))
-        queries = load_rows(inputs.q, row * group + member, heads * group, inside, K).to(DTYPE)
+        queries = load_strided(inputs.q, row * group + member, heads * group, inside, K).to(DTYPE)
         d_k = tl.dot(tl.trans(ds), queries, d_k, PRECISION)
         d_q = tl.dot(ds, keys, None, PRECISION) * key_scale
         d_q += tl.load(block(d_tree.queries, index, CHUNK, K))

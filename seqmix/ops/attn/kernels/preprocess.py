@@ -5,8 +5,11 @@ clean copies, with zeros for padding and for any vector whose products could ove
 vector is marked invalid, and gets NaN for its results.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from seqmix.ops.attn.kernels import scaling
 from seqmix.ops.attn.kernels.layout import real_tokens, token_row
@@ -17,6 +20,7 @@ from seqmix.ops.kernels.tiles import (
     Scalar,
     Tile,
     load_rows,
+    load_strided,
     power_of_two,
     program,
     store_rows,
@@ -26,13 +30,21 @@ from seqmix.ops.varlen import MAX_PACKED_NORM
 _MAX_NORM = tl.constexpr(MAX_PACKED_NORM)
 
 
+class Clean(NamedTuple):
+    """Where a packed row's copies go."""
+
+    q: Tensor | None = None
+    k: Tensor | None = None
+    v: Tensor | None = None
+
+
 @triton.jit
 def _measure(
-    x: Pointer, clean: Pointer, norms: Pointer, place: tl.tuple, COLUMN: tl.constexpr, WIDTH: tl.constexpr
+    x: tl.tuple, clean: Pointer, norms: Pointer, place: tl.tuple, COLUMN: tl.constexpr, WIDTH: tl.constexpr
 ) -> Tile:
     """One head's vectors, in float32, as the later kernels will see them."""
     row, row_stride, real, inside = place
-    vectors = load_rows(x, row, row_stride, real, WIDTH).to(tl.float32)
+    vectors = load_strided(x, row, row_stride, real, WIDTH).to(tl.float32)
     size, shrink = power_of_two(tl.max(tl.abs(vectors), 1))
     shrunk = vectors * shrink[:, None]
     lengths = size * tl.sqrt(tl.sum(shrunk * shrunk, 1))
@@ -45,14 +57,38 @@ def _measure(
     return vectors
 
 
-@kernel
-def path_fwd_preprocess(
+@triton.jit
+def measure_inputs(
     inputs: tl.tuple,
-    v: Pointer,
+    v: tl.tuple,
     scales: tl.tuple,
-    clean_q: Pointer,
-    clean_k: Pointer,
-    clean_v: Pointer,
+    clean: tl.tuple,
+    head: Scalar,
+    start: Scalar,
+    length: Scalar,
+    heads: Scalar,
+    group: Scalar,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """``TILE`` tokens of one key head. Only the backward needs the values' norms, if they need no copy."""
+    token, row = start + tl.arange(0, TILE), token_row(head, start, length, heads)
+    real, inside = real_tokens(inputs.first, start, length, TILE), token < length
+    norms = scaling.norms_of(scales, head, token, heads)
+    _measure(inputs.k, clean.k, norms, (row, heads, real, inside), scaling.K, K)
+    if clean.v is not None:
+        _measure(v, clean.v, norms, (row, heads, real, inside), scaling.V, V)
+    for member in range(group):
+        _measure(inputs.q, clean.q, norms, (row * group + member, heads * group, real, inside), scaling.Q, K)
+
+
+@kernel
+def attn_fwd_preprocess(
+    inputs: tl.tuple,
+    v: tl.tuple,
+    scales: tl.tuple,
+    clean: tl.tuple,
     length: Scalar,
     padded: Scalar,
     heads: Scalar,
@@ -61,22 +97,15 @@ def path_fwd_preprocess(
     V: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """``TILE`` tokens of one key head. Only the backward needs the values' norms, if they need no copy."""
+    """For plain attention. PaTH's UT transform does the same while it waits on its products."""
     tile, head = program(padded // TILE)
-    token, row = tile * TILE + tl.arange(0, TILE), token_row(head, tile * TILE, length, heads)
-    real, inside = real_tokens(inputs.first, tile * TILE, length, TILE), token < length
-    norms = scaling.norms_of(scales, head, token, heads)
-    _measure(inputs.k, clean_k, norms, (row, heads, real, inside), scaling.K, K)
-    if clean_v is not None:
-        _measure(v, clean_v, norms, (row, heads, real, inside), scaling.V, V)
-    for member in range(group):
-        _measure(inputs.q, clean_q, norms, (row * group + member, heads * group, real, inside), scaling.Q, K)
+    measure_inputs(inputs, v, scales, clean, head, tile * TILE, length, heads, group, K, V, TILE)
 
 
 @kernel
 def path_bwd_preprocess(
-    v: Pointer,
-    d_out: Pointer,
+    v: tl.tuple,
+    d_out: tl.tuple,
     d_lse: Pointer,
     out: Pointer,
     first: Pointer,

@@ -26,8 +26,9 @@ from seqmix.ops.attn.kernels.layout import (
     leaf_row,
     level_row,
     next_level,
-    product_index,
+    product_at,
 )
+from seqmix.ops.attn.kernels.products import times
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, block, cells, load_rows, program, store_rows
 
@@ -46,12 +47,9 @@ def path_fwd_join(
     chunks = padded // CHUNK
     piece, head = program((chunks >> (level + 1)) * (K // TILE))
     node, tile = piece // (K // TILE), piece % (K // TILE)
-    left = product_index(head, 2 * node, level, chunks)
-    rows = tl.load(block(products, left * (K // TILE) + tile, TILE, K))
-    joined = tl.dot(rows, tl.load(block(products, left + 1, K, K)), None, PRECISION)
-    tl.store(
-        block(products, product_index(head, node, level + 1, chunks) * (K // TILE) + tile, TILE, K), joined
-    )
+    left = product_at(products, head, 2 * node, level, chunks, K)
+    joined = times(tl.load(block(left, tile, TILE, K)), left + K * K, None, False, PRECISION)
+    tl.store(block(product_at(products, head, node, level + 1, chunks, K), tile, TILE, K), joined)
 
 
 @triton.jit
@@ -71,11 +69,13 @@ def _midpoint(chunk: Scalar, level: Scalar) -> Scalar:
     return ((chunk >> level) | 1) << level
 
 
-@kernel
-def path_fwd_carry(
+@triton.jit
+def _carry(
     vectors: Pointer,
     products: Pointer,
     first_key: Pointer,
+    head: Scalar,
+    chunk: Scalar,
     padded: Scalar,
     levels: Scalar,
     shared: Scalar,
@@ -84,9 +84,7 @@ def path_fwd_carry(
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Take one chunk's queries or keys to every level that needs them. ``shared`` is the group's size."""
     chunks = padded // CHUNK
-    chunk, head = program(chunks)
     key_head = head // shared if SIDE == QUERIES else head
     row, needed = leaf_row(head, chunk, padded, levels, SIDE, CHUNK)
     tile = load_rows(vectors, row, 1, needed, K)
@@ -99,12 +97,32 @@ def path_fwd_carry(
         elif first_key is not None:
             carried &= _first_seen(first_key, head, _midpoint(chunk, above), padded, shared, CHUNK) <= chunk
         if carried & ((chunk >> level) % 2 == SIDE):
-            index = product_index(key_head, (chunk >> level) ^ 1, level, chunks)
-            sibling = tl.load(block(products, index, K, K))
-            if SIDE == QUERIES:
-                sibling = tl.trans(sibling)
-            tile = tl.dot(tile, sibling, None, PRECISION).to(tile.dtype)
+            sibling = product_at(products, key_head, (chunk >> level) ^ 1, level, chunks, K)
+            tile = times(tile, sibling, None, SIDE == QUERIES, PRECISION).to(tile.dtype)
             store_rows(vectors, level_row(head, chunk, above, padded, levels, CHUNK), 1, needed, K, tile)
+
+
+@kernel
+def path_fwd_carry(
+    tree: tl.tuple,
+    first_key: Pointer,
+    padded: Scalar,
+    levels: Scalar,
+    shared: Scalar,
+    K: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Take one chunk's queries or keys to every level that needs them. ``shared`` is the group's size."""
+    piece, head = program(padded // CHUNK * (shared + 1))
+    member, chunk, sizes = piece // (padded // CHUNK), piece % (padded // CHUNK), (padded, levels, shared)
+    if member < shared:
+        query_head = head * shared + member
+        _carry(
+            tree.queries, tree.products, first_key, query_head, chunk, *sizes, QUERIES, K, CHUNK, PRECISION
+        )
+    else:
+        _carry(tree.keys, tree.products, first_key, head, chunk, *sizes, KEYS, K, CHUNK, PRECISION)
 
 
 def build_tree(tree: Tree, first_key: Tensor | None, plan: Plan) -> None:
@@ -114,11 +132,9 @@ def build_tree(tree: Tree, first_key: Tensor | None, plan: Plan) -> None:
     for level in range(sizes.levels - 2):
         programs = plan.key_heads * (plan.chunks >> (level + 1)) * (plan.formats.key_size // config.tile)
         plan.launch(path_fwd_join, programs, config, tree.products, level, sizes.padded, TILE=config.tile)
-    for vectors, side in (tree.queries, QUERIES), (tree.keys, KEYS):
-        arguments = vectors, tree.products, first_key, sizes.padded, sizes.levels, sizes.group
-        plan.launch(
-            path_fwd_carry, len(vectors) * plan.chunks, plan.configs.carry, *arguments, SIDE=side.value
-        )
+    programs = (plan.query_heads + plan.key_heads) * plan.chunks
+    arguments = tree, first_key, sizes.padded, sizes.levels, sizes.group
+    plan.launch(path_fwd_carry, programs, plan.configs.carry, *arguments)
 
 
 @triton.jit
@@ -171,7 +187,7 @@ def path_bwd_join(
     # The other half of the node holds the vectors that this product carried.
     other = (half ^ 1) << level
     rows = tl.minimum(1 << level, chunks - other) * CHUNK
-    sibling = tree.products + product_index(head, half ^ 1, level, chunks) * (K * K)
+    sibling = product_at(tree.products, head, half ^ 1, level, chunks, K)
     d_up = d_above.products + (head * (halves // 2) + half // 2) * (K * K)
 
     total = tl.zeros([TILE, K], tl.float32)
@@ -186,8 +202,7 @@ def path_bwd_join(
             vectors = tree.queries + level_row(query_head, other, level, padded, levels, CHUNK) * K
             total = _add_outer(total, d_carried + corner, vectors, seeing, DTYPE, LOOP_TILE, PRECISION)
         if half + 1 < halves:
-            right = tl.load(cells(sibling, K, K, K)).to(DTYPE)
-            total = tl.dot(tl.load(cells(d_up + corner * K, K, TILE, K)), tl.trans(right), total, PRECISION)
+            total = times(tl.load(cells(d_up + corner * K, K, TILE, K)), sibling, total, True, PRECISION)
     else:
         above, carried = next_level(other, level + 1, chunks, levels, KEYS)
         if first_key is not None:

@@ -43,8 +43,11 @@ def _table(gpu: Gpu, dtype: torch.dtype, is_wide: bool) -> DecodeConfigs:
         attend_programs=(3 if is_large else 2) * gpu.multiprocessors,
         carry_programs=gpu.multiprocessors,
     )
+    if is_wide:
+        half = half._replace(tail=LaunchConfig(1, loop_tile=2), carry=LaunchConfig(8, loop_tile=64))
     if dtype != torch.float32:
         attend = LaunchConfig(4, 3 if is_large else 2, 16, 32)
         return half._replace(attend=attend, attend_many=attend) if is_wide else half
     attend = LaunchConfig(8, 2, 16, 16) if is_wide else LaunchConfig(4, 2, 16, 32)
-    return half._replace(attend=attend, attend_many=attend, carry=LaunchConfig(8, 2, loop_tile=16))
+    carry = half.carry if is_wide else LaunchConfig(8, 2, loop_tile=16)
+    return half._replace(attend=attend, attend_many=attend, carry=carry)

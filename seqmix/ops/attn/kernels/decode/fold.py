@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from seqmix.ops.attn.kernels.decode.layout import FOLD, boundary_of, split_range
+from seqmix.ops.attn.kernels.products import SLICE, WHOLE
 from seqmix.ops.kernels.decode import (
     committed_of,
     kernel,
@@ -73,6 +74,16 @@ def _two_terms(x: Tile) -> tl.tuple:
 
 
 @triton.jit
+def _add_carried(old: Tile, rows: tl.tuple, total: Tile) -> Tile:
+    """``total + old rows``, from the ``_two_terms`` of those rows of the product."""
+    high, low = rows
+    if old.dtype == tl.float32:
+        old, rest = _two_terms(old)
+        total = tl.dot(rest, high, total)
+    return tl.dot(old, high, tl.dot(old, low, total))
+
+
+@triton.jit
 def _carry_keys(
     keys: Pointer,
     product: Pointer,
@@ -83,17 +94,22 @@ def _carry_keys(
     WIDTH: tl.constexpr,
     LOOP_TILE: tl.constexpr,
 ) -> None:
-    # Past K the product's rows repeat, and meet zeros in the keys.
-    high, low = _two_terms(load_vectors(product, tl.arange(0, WIDTH) % K, K, WIDTH))
+    """Past ``K`` the product's rows repeat, and meet zeros in the keys."""
+    if WIDTH <= WHOLE:
+        whole = _two_terms(load_vectors(product, tl.arange(0, WIDTH) % K, K, WIDTH))
     offset = tl.arange(0, LOOP_TILE)
     for position in range(begin, end, LOOP_TILE):
         slot = (position % slots + offset).to(tl.int64)
-        old = load_vectors(keys, slot, K, WIDTH)
-        small = None
-        if old.dtype == tl.float32:
-            old, rest = _two_terms(old)
-            small = tl.dot(rest, high)
-        store_vectors(keys, slot, offset >= 0, K, tl.dot(old, high, tl.dot(old, low, small)))
+        if WIDTH <= WHOLE:
+            new = _add_carried(load_vectors(keys, slot, K, WIDTH), whole, None)
+        else:
+            new = tl.zeros([LOOP_TILE, WIDTH], tl.float32)
+            for start in range(0, K, SLICE):
+                channel = start + tl.arange(0, SLICE)
+                old = tl.load(keys + slot[:, None] * K + channel[None, :], channel[None, :] < K, 0.0)
+                new = _add_carried(old, _two_terms(load_vectors(product, channel % K, K, WIDTH)), new)
+            tl.debug_barrier()
+        store_vectors(keys, slot, offset >= 0, K, new)
 
 
 @kernel

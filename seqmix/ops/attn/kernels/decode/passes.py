@@ -8,7 +8,7 @@ from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
 from seqmix.ops.attn.kernels.decode import configs, fold, plain, split_kv, tail
 from seqmix.ops.attn.kernels.passes import PathCall
 from seqmix.ops.attn.kv_cache import FOLD, AnyKVCache, Crossing, LocalPartial, PathKVCache
-from seqmix.ops.attn.op import natural_lse
+from seqmix.ops.attn.softmax import natural_lse
 from seqmix.ops.backends import on_device
 from seqmix.ops.kernels.decode import tile_width
 from seqmix.ops.kernels.launch import launch
