@@ -1,6 +1,6 @@
 """Sequence-mixing layers, `[batch, time, hidden]` in and out, and the parts that they are written with.
 
-The types are in attention.py, path.py, tape.py and delta.py. Each is a `SequenceMixer` (base.py), whose `mix`
+Each type, or family of types, has a file of its name. A type is a `SequenceMixer` (base.py), whose `mix`
 reaches the ops through a `MixContext` (context.py).
 """
 
@@ -9,7 +9,9 @@ from seqmix.layers.base import SequenceMixer
 from seqmix.layers.cache import Cache
 from seqmix.layers.context import MixContext
 from seqmix.layers.delta import DeltaNet, DeltaProduct, GatedDeltaNet
+from seqmix.layers.mla import LatentAttention
 from seqmix.layers.modules import ForgetProjection, RMSNorm, ShortConvolution
+from seqmix.layers.past import Past
 from seqmix.layers.path import PaTHAttention, PaTHFoXAttention
 from seqmix.layers.rotary import RotaryEmbedding
 from seqmix.layers.stream import StreamMixer
@@ -23,10 +25,12 @@ __all__ = [
     "FoXAttention",
     "ForgetProjection",
     "GatedDeltaNet",
+    "LatentAttention",
     "MixContext",
     "NoPEAttention",
     "PaTHAttention",
     "PaTHFoXAttention",
+    "Past",
     "RMSNorm",
     "RoPEAttention",
     "RotaryEmbedding",

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from seqmix import ops
 from seqmix.layers.history import cached_history, visible_in_documents
+from seqmix.layers.options import positive_int
 from seqmix.layers.padding import TokenSplit
+from seqmix.layers.past import Past, cached_past, past_of
 from seqmix.layers.recurrence import Recurrence, cached_recurrence, run_recurrence
 from seqmix.layers.slices import Slice
 from seqmix.ops.attn.state import cached_attention, cached_path_attention
@@ -133,6 +135,17 @@ class MixContext:
             return cached_history(self._decode, tensors)
         self._documents()  # A slice has no history.
         return tensors, visible_in_documents(self.positions).expand(self._rows, -1, -1)
+
+    def past(self, *tensors: Tensor, window: int | None = None) -> tuple[tuple[Tensor, ...], Past]:
+        """Return `tensors` after the earlier tokens that a cache has kept, and a `Past` that attends.
+
+        It is `history` for long sequences: there is no mask, and a `window` bounds what is kept.
+        """
+        self._check_tokens("past", tensors)
+        window = None if window is None else positive_int("window", window)
+        if self._decode is not None:
+            return cached_past(self._decode, tensors, window, self.backend)
+        return tensors, past_of(self.positions, window, self.cu_seqlens, self.backend)
 
     @property
     def positions(self) -> Tensor:

@@ -1,6 +1,5 @@
 """Small models from transformers' delta-rule families, on their plain PyTorch code."""
 
-import importlib
 import sys
 
 import pytest
@@ -42,18 +41,20 @@ FAMILIES = {
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
-def modeling_modules():
+def modeling_module(family):
     """Imported with flash-linear-attention hidden, or the stock models would bind its kernels."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "fla", None)
-        return {
-            name: importlib.import_module(f"transformers.models.{name}.modeling_{name}") for name in FAMILIES
-        }
+        return pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+
+
+def modeling_modules():
+    return {family: modeling_module(family) for family in FAMILIES}
 
 
 def make_peer(family, **changes):
     class_name, sizes = FAMILIES[family]
-    model_class = getattr(modeling_modules()[family], class_name)
+    model_class = getattr(modeling_module(family), class_name)
     torch.manual_seed(0)
     return shake(model_class(model_class.config_class(**_SIZES | sizes | changes)))
 

@@ -54,6 +54,9 @@ _UNUSUAL_OPTIONS = {
     "output_gate": True,
     "num_steps": 3,
     "forget_gate": True,
+    "kv_lora_rank": 7,
+    "q_lora_rank": 5,
+    "rope_interleave": True,
 }
 
 
