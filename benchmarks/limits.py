@@ -3,20 +3,18 @@
 Exits with 1 if a part fails. All problems are gated, in bf16, with 16 heads of 128.
 """
 
-import argparse
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import torch
 
-from benchmarks.harness import results, timing
-from benchmarks.harness.parts import choose, run_parts
+from benchmarks.harness import timing
+from benchmarks.harness.parts import exit_status, run_parts, start
 from benchmarks.harness.results import Record
 from seqmix.testing import accuracy
 from seqmix.testing.accuracy import Tensors
@@ -42,10 +40,10 @@ def cold_start(op: str, device: torch.device, length: int = 1024) -> Record:
     """The first forward and backward of a process whose Triton cache is empty."""
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
         inputs = _inputs(op, length, device)
-        start = time.perf_counter()
+        begun = time.perf_counter()
         if not _all_finite(_both_passes(op, inputs)):
             raise ArithmeticError("a result is not finite")
-        return {"seconds": time.perf_counter() - start}
+        return {"seconds": time.perf_counter() - begun}
 
 
 def long_sequence(op: str, length: int, device: torch.device) -> Record:
@@ -86,25 +84,13 @@ PARTS: dict[str, Callable[[torch.device], Record]] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.limits", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"glob patterns of: {', '.join(PARTS)}")
-    parser.add_argument("--out", type=Path, help="the JSON file to write (default: a new one in results)")
-    args = parser.parse_args(argv)
-    try:
-        chosen = choose(PARTS, args.parts)
-    except ValueError as error:
-        parser.error(str(error))
-    if not torch.cuda.is_available():
-        parser.error("no CUDA device")
-
+    chosen, run, destination = start("limits", __doc__, PARTS, argv)
     device = torch.device("cuda")
-    run = results.environment(device) | {"suite": "limits", "parts": {}}
-    destination = args.out or results.default_path("limits", run)
     # A cold start needs a process that has compiled nothing. The other parts share one.
     cold = [[name] for name in chosen if name.startswith("cold-")]
     for names in filter(None, [*cold, chosen[len(cold) :]]):
         run_parts({name: partial(PARTS[name], device) for name in names}, run, destination, timeout=300)
-    return 0 if all(part["status"] == "ok" for part in run["parts"].values()) else 1
+    return exit_status(run)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -48,8 +49,16 @@ def machine_line(run: Record) -> str:
 
 def setting(run: Record) -> str:
     rates = " TFLOP/s counts only the products of plain attention over the visible keys."
+    used = Counter(
+        (side, result["triton"])
+        for row in run["rows"]
+        for side, result in row["sides"].items()
+        if "triton" in result
+    )
+    counts = ", ".join(f"{side} on {version} in {count}" for (side, version), count in sorted(used.items()))
+    tritons = f" The rows, by their Triton: {counts}." if len({version for _, version in used}) > 1 else ""
     return (
-        f"{machine_line(run)} Times are medians, in bf16. Memory is the peak above the inputs."
+        f"{machine_line(run)}{tritons} Times are medians, in bf16. Memory is the peak above the inputs."
         f"{rates if any(row['attention_flops'] for row in run['rows']) else ''}\n"
     )
 

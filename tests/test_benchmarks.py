@@ -166,7 +166,7 @@ def test_the_peers_layer_holds_the_same_weights(row, monkeypatch):
 
 def test_the_layer_command_profiles_and_reports(tmp_path, capsys, monkeypatch):
     in_this_process = nullcontext(SimpleNamespace(run=lambda job: job()))
-    monkeypatch.setattr(run, "Worker", lambda timeout: in_this_process)  # the ops' command tests the real one
+    monkeypatch.setattr(run, "Worker", lambda *_: in_this_process)  # the ops' command tests the real one
     small = replace(LAYERS, rows=tuple(replace(row, heads=1, key_heads=1) for row in LAYERS.rows))
     path = tmp_path / "run.json"
     arguments = ["gdn*", "--max-tokens", "64", "--device", "cpu", "--sides", "seqmix-torch", "--profile"]
@@ -257,3 +257,11 @@ def test_the_report_gives_ratios_means_and_rates(tmp_path):
     assert "| t128 | 2.00 | 16.0 | 1.00 | 8.00 | 2.00 | 700 | 1.00 | 1.00 | 1.00 |" in text
     assert "| geometric mean |  |  |  | 4.00 | 2.00 |" in text
     assert (tmp_path / "kernels-path.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_side_counts_on_its_best_triton_but_ours_must_pass_on_all():
+    assert run.by_folder(["seqmix", "fla@new", "seqmix@new"]) == {"": ["seqmix"], "new": ["fla", "seqmix"]}
+    slow, fast = ({"status": "ok", "forward_backward": {"ms": ms}} for ms in (2, 1))
+    wrong = {"status": "wrong"}
+    assert run._fastest([slow, wrong, fast], is_ours=False) == fast | {"others": [slow, wrong]}
+    assert run._fastest([fast, wrong], is_ours=True)["status"] == "wrong"

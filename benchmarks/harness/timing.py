@@ -68,6 +68,16 @@ def profile(call: Callable[[], object], device: torch.device) -> list[KernelTime
     return sorted(times, key=lambda entry: -entry["ms"])
 
 
+def host_ms(call: Callable[[], object], repeats: int = 10) -> float:
+    """The median time until `call` returns, in bursts too short to fill the GPU's queue of launches."""
+    times = []
+    for _ in range(5):
+        torch.cuda.synchronize()
+        times += [_wall_ms(call) for _ in range(repeats)]
+    torch.cuda.synchronize()
+    return statistics.median(times)
+
+
 def set_autotune_duration(ms: float) -> None:
     """Make Triton's autotuner time each candidate for `ms`, where its own default is 100.
 

@@ -4,9 +4,11 @@ Catching exceptions is not enough: after an illegal memory access, every later C
 process fails.
 """
 
+import contextlib
 import multiprocessing
+import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Self, TypeVar
@@ -20,11 +22,21 @@ class JobFailed(Exception):
     """A job raised, hung or took its process down."""
 
 
+@contextlib.contextmanager
+def importing_from(folder: str) -> Iterator[None]:
+    """Processes that are spawned meanwhile look for packages in `folder` first, if it is not empty."""
+    before, sys.path = sys.path, [folder, *sys.path] if folder else sys.path
+    try:
+        yield
+    finally:
+        sys.path = before
+
+
 class Worker:
     """Runs picklable jobs one at a time in one child process, which is replaced when it breaks."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float, folder: str = "") -> None:
+        self._timeout, self._folder = timeout, folder
         self._child: tuple[BaseProcess, Connection] | None = None
 
     def __enter__(self) -> Self:
@@ -55,7 +67,8 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs,))
-        process.start()
+        with importing_from(self._folder):
+            process.start()
         theirs.close()
         self._child = process, ours
         return self._child

@@ -11,7 +11,7 @@ import torch
 from benchmarks.harness import results
 from benchmarks.kernels import table
 from benchmarks.kernels.rows import select
-from benchmarks.kernels.run import KERNELS, Settings, Suite, compile_rows, succeeded, time_rows
+from benchmarks.kernels.run import KERNELS, Settings, Suite, by_folder, compile_rows, succeeded, time_rows
 
 
 def build_parser(suite: Suite) -> argparse.ArgumentParser:
@@ -23,7 +23,7 @@ def build_parser(suite: Suite) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help="names or glob patterns (default: all)")
     add("--list", action="store_true", help="print the chosen rows and stop")
-    sides_help = f"any of {','.join(suite.sides)} (default: %(default)s)"
+    sides_help = f"any of {','.join(suite.sides)} (default: %(default)s); fla@FOLDER uses the Triton there"
     add("--sides", default=",".join(suite.default_sides), help=sides_help)
     add("--profile", action="store_true", help="also record the time of each kernel that seqmix launches")
     add("--out", type=Path, help="the JSON file to write (default: a new one in benchmarks/results)")
@@ -47,8 +47,10 @@ def main(argv: Sequence[str] | None = None, suite: Suite = KERNELS) -> int:
     parser = build_parser(suite)
     args = parser.parse_args(argv)
     sides = list(dict.fromkeys(args.sides.split(",")))
-    if unknown := [side for side in sides if side not in suite.sides]:
+    if unknown := [side for side in sides if side.partition("@")[0] not in suite.sides]:
         parser.error(f"unknown side {unknown[0]!r}; choose from {', '.join(suite.sides)}")
+    if missing := [folder for folder in by_folder(sides) if folder and not Path(folder, "triton").is_dir()]:
+        parser.error(f"no Triton in {missing[0]}; use pip install --no-deps --target {missing[0]} triton")
     try:
         rows = select(args.rows, suite.rows)
     except ValueError as error:

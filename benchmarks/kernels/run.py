@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import lru_cache, partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,7 +13,7 @@ import torch
 
 from benchmarks.harness import results, timing, warmup
 from benchmarks.harness.results import Record
-from benchmarks.harness.worker import JobFailed, Worker
+from benchmarks.harness.worker import JobFailed, Worker, importing_from
 from benchmarks.kernels.check import Check
 from benchmarks.kernels.problem import Problem
 from benchmarks.kernels.rows import ROWS, Row
@@ -55,10 +57,26 @@ class Settings:
     profile: bool = False
 
 
+def by_folder(sides: Sequence[str]) -> dict[str, list[str]]:
+    """``fla@FOLDER`` is fla on the Triton in that folder. Plain names go under the empty string."""
+    folders: dict[str, list[str]] = {}
+    for name, _, folder in (side.partition("@") for side in sides):
+        folders.setdefault(folder, []).append(name)
+    return folders
+
+
 def compile_rows(
     rows: Sequence[Row], sides: Sequence[str], settings: Settings, processes: int, suite: Suite = KERNELS
 ) -> int:
     """Compile in parallel what the rows need, and return the number of Triton kernels reached."""
+    kernels = 0
+    for folder, names in by_folder(sides).items():
+        with importing_from(folder):
+            kernels += warmup.warm(_jobs(rows, names, settings, suite), processes, settings.timeout)
+    return kernels
+
+
+def _jobs(rows: Sequence[Row], sides: Sequence[str], settings: Settings, suite: Suite) -> list[warmup.Job]:
     jobs = []
     for row in rows:
         for name in sides:
@@ -68,7 +86,7 @@ def compile_rows(
                 shape = row.shortened(suite.warm_up_tokens) if side.uses_triton else row
                 call = partial(_reach_kernels, shape, name, settings.device, suite)
                 jobs.append(warmup.Job(f"{name} on {row.name}", call, side.uses_triton, side.uses_tilelang))
-    return warmup.warm(jobs, processes, settings.timeout)
+    return jobs
 
 
 def time_rows(
@@ -80,20 +98,32 @@ def time_rows(
     suite: Suite = KERNELS,
 ) -> Record:
     """Measure every side on every row, saving the run to `path` after each row."""
-    run = header | {"suite": suite.name, "settings": asdict(settings), "sides": list(sides), "rows": []}
-    with Worker(settings.timeout) as worker:
+    folders, names = by_folder(sides), list(dict.fromkeys(side.partition("@")[0] for side in sides))
+    run = header | {"suite": suite.name, "settings": asdict(settings), "sides": names, "rows": []}
+    with ExitStack() as stack:
+        workers = {folder: stack.enter_context(Worker(settings.timeout, folder)) for folder in folders}
         for row in rows:
-            record = asdict(row) | {"attention_flops": row.attention_flops(), "sides": {}}
+            found: dict[str, list[Record]] = {name: [] for name in names}
             progress = []
-            for side in sides:
-                start = time.monotonic()
-                result = record["sides"][side] = _measure_in(worker, row, side, settings, suite)
-                if result["status"] != "unsupported":
-                    progress.append(f"{side} {_outcome(result)} [{time.monotonic() - start:.0f} s]")
-            run["rows"].append(record)
+            for folder, worker in workers.items():
+                for side in folders[folder]:
+                    start = time.monotonic()
+                    found[side].append(result := _measure_in(worker, row, side, settings, suite))
+                    if result["status"] != "unsupported":
+                        progress.append(f"{side} {_outcome(result)} [{time.monotonic() - start:.0f} s]")
+            best = {side: _fastest(tries, SIDES[side].ours) for side, tries in found.items()}
+            run["rows"].append(asdict(row) | {"attention_flops": row.attention_flops(), "sides": best})
             results.save(run, path)
             print(f"{row.name}: {', '.join(progress)}", flush=True)
     return run
+
+
+def _fastest(tries: list[Record], is_ours: bool) -> Record:
+    """Of one side's results on several Tritons, that with the best training time. Ours must pass on all."""
+    passed = sorted((x for x in tries if x["status"] == "ok"), key=lambda x: x["forward_backward"]["ms"])
+    failed = [x for x in tries if x["status"] != "ok"]
+    best, *others = failed + passed if is_ours else passed + failed
+    return best | {"others": others} if others else best
 
 
 def succeeded(run: Record) -> bool:
@@ -116,6 +146,10 @@ def measure(row: Row, name: str, settings: Settings, suite: Suite = KERNELS) -> 
     costs = {phase: timing.cost(call, device) for phase, call in passes.items()}
     if settings.profile and side.ours:
         result["profile"] = timing.profile(passes["forward_backward"], device)
+    if side.uses_triton:
+        result["triton"] = metadata.version("triton")
+    # Another Triton's process may be next on the GPU.
+    torch.cuda.empty_cache()
     return {"status": "ok", **costs, **result}
 
 
