@@ -34,16 +34,28 @@ def import_layer(module: nn.Module, *, backend: str = "auto") -> SequenceMixer:
             `GatedDeltaNet`, or the Gated DeltaNet layer of transformers' Qwen3-Next, Qwen3.5 or OLMo-hybrid.
         backend: The new layer's backend.
     """
-    # Not subclasses, which may compute something else.
-    origin = f"{type(module).__module__.partition('.')[0]}.{type(module).__name__}"
-    if origin not in _READERS:
-        raise TypeError(f"module must be one of {', '.join(_READERS)}; got {origin}")
     source: Any = module
-    layer_type, options, tensors = _READERS[origin](source)
+    (layer_type, options, tensors), origin = read_layer(module), origin_of(module)
     layer = build(layer_type, source.hidden_size, device="meta", backend=backend, **options)
     check_weights(f"this {origin} does not fit a {layer_type} layer", tensors, layer.state_dict())
     layer.load_state_dict({name: x.clone() for name, x in tensors.items()}, assign=True)
     return layer.train(module.training)
+
+
+def origin_of(module: nn.Module) -> str:
+    """Its package and class. A subclass has another, as it may compute something else."""
+    return f"{type(module).__module__.partition('.')[0]}.{type(module).__name__}"
+
+
+def is_readable(module: nn.Module) -> bool:
+    return origin_of(module) in _READERS
+
+
+def read_layer(module: nn.Module) -> _Recipe:
+    """The type, options and tensors of the layer that `import_layer` builds. The tensors are no copies."""
+    if not is_readable(module):
+        raise TypeError(f"module must be one of {', '.join(_READERS)}; got {origin_of(module)}")
+    return _READERS[origin_of(module)](module)
 
 
 def _require(module: nn.Module, option: str, value: object, *allowed: object) -> None:

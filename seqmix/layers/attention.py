@@ -97,6 +97,12 @@ class SoftmaxMixer(SequenceMixer):
         self._scale = None if scale is None else positive_float("scale", scale)
         self._bias, self._sinks = flag_or("bias", bias, "qkv"), flag("sinks", sinks)
         self._softcap, self._prune = checked_softcap(softcap), None if prune is None else flag("prune", prune)
+        #: As they were given, for a layer of another type that takes this one's place.
+        self._shared_options = {
+            **{"head_dim": options.get("head_dim"), "num_kv_heads": num_kv_heads, "head_v_dim": head_v_dim},
+            **{"qk_norm": qk_norm, "zero_centered_norm": zero_centered_norm, "norm_eps": norm_eps},
+            **{"window": window, "scale": scale, "bias": bias, "sinks": sinks, "softcap": softcap},
+        }
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         query_size, key_size = num_heads * self.head_dim, self.num_kv_heads * self.head_dim

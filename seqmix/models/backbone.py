@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
@@ -18,9 +18,8 @@ from seqmix.models.parts import NORMS
 from seqmix.ops.checks import Shapes
 
 
-def _check_one_stream(blocks: nn.ModuleList) -> None:
-    mixers = {index: block.mixer for index, block in enumerate(blocks)}
-    shapes = {i: [m.num_heads, m.stream_dim] for i, m in mixers.items() if isinstance(m, StreamMixer)}
+def check_one_stream(mixers: Iterable[object]) -> None:
+    shapes = {i: [m.num_heads, m.stream_dim] for i, m in enumerate(mixers) if isinstance(m, StreamMixer)}
     for (first, shape), (second, other) in itertools.pairwise(shapes.items()):
         if shape != other:
             raise ValueError(
@@ -86,7 +85,7 @@ class Backbone(nn.Module):
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, spec) for spec in config.mixer_types)
         self.norm = NORMS[config.norm](config.hidden_size, config.norm_eps)
-        _check_one_stream(self.layers)
+        check_one_stream(block.mixer for block in self.layers)
 
     def _hidden_states(
         self,
@@ -102,9 +101,8 @@ class Backbone(nn.Module):
 
         `run_block(index, *arguments)` stands in for the call of each block.
         """
-        metadata = self._metadata(
-            inputs, self._check_layout(inputs, embedded), cu_seqlens, attention_mask, cache
-        )
+        shapes = self._check_layout(inputs, embedded)
+        metadata = self._metadata(inputs, shapes, cu_seqlens, attention_mask, cache is not None)
         real = metadata[0].real
         inputs = clear_padding(inputs, real)
         if not embedded:
@@ -128,10 +126,10 @@ class Backbone(nn.Module):
         shapes: Shapes,
         cu_seqlens: Tensor | None,
         attention_mask: Tensor | None,
-        cache: Cache | None,
+        is_cached: bool,
     ) -> list[BatchMetadata]:
         """Each block's. It is worked out once, or twice if the mixers want a masked batch in both layouts."""
-        has_choice = attention_mask is not None and cache is None
+        has_choice = attention_mask is not None and not is_cached
         wanted = [has_choice and getattr(_mixer_of(block), "unpad", False) for block in self.layers]
         found = {
             unpad: batch_metadata(
@@ -140,7 +138,7 @@ class Backbone(nn.Module):
                 cu_seqlens=cu_seqlens,
                 attention_mask=attention_mask,
                 unpad=unpad,
-                is_cached=cache is not None,
+                is_cached=is_cached,
                 split=self._split,
             )
             for unpad in (False, True)

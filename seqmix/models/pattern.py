@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from seqmix.layers.base import SequenceMixer
+from seqmix.layers.options import whole_number
 from seqmix.layers.registry import build, canonical_name, type_options
 from seqmix.models import specs
 from seqmix.models.limits import LIMITS, MAX_LAYERS, checked_size
@@ -46,6 +47,16 @@ def resolve_layers(
 def build_mixer(spec: LayerSpec, hidden_size: int) -> SequenceMixer:
     options = specs.keywords(spec, _defaults(spec["type"])) | {"num_heads": spec["num_heads"]}
     return specs.marked(build(spec["type"], hidden_size, **options), spec)
+
+
+def checked_indices(layers: Sequence[int], count: int) -> list[int]:
+    """Return a choice of `layers` out of `count`, in order."""
+    if isinstance(layers, str) or not isinstance(layers, Sequence) or not layers:
+        raise ValueError(f"layers must be a list of one or more indices, got {layers!r}")
+    for index in layers:
+        if whole_number("each of layers", index) >= count:
+            raise ValueError(f"there is no layer {index}; the model has layers 0 to {count - 1}")
+    return sorted(set(map(int, layers)))
 
 
 def _expand(entries: Sequence[object]) -> Iterator[LayerSpec]:

@@ -32,13 +32,19 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return unwrapped(dict(itertools.chain(module.named_parameters(), module.named_buffers())))
 
 
-@torch.no_grad()
 def start_afresh(tensors: Mapping[str, Tensor], config: HybridConfig, index: int) -> None:
     """Copy into these `tensors` of block `index` from a new one, which has what only a constructor sets."""
+    with torch.device("cpu"):
+        block = Block(config, config.mixer_types[index])
+    copy_from(block, tensors)
+
+
+@torch.no_grad()
+def copy_from(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Fill each of `tensors`, which may be sharded, with the one that has its name and shape in `module`."""
     from torch.distributed.tensor import DTensor, distribute_tensor  # slow to import
 
-    with torch.device("cpu"):
-        new = named_tensors(Block(config, config.mixer_types[index]))
+    new = named_tensors(module)
     for name, tensor in tensors.items():
         if name in new and new[name].shape == tensor.shape:
             value = new[name].detach()

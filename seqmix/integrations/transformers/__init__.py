@@ -13,6 +13,7 @@ from seqmix.integrations.transformers.model import (
 )
 from seqmix.integrations.transformers.registration import register_everywhere
 from seqmix.integrations.transformers.speedup import speed_up, undo_speed_up
+from seqmix.integrations.transformers.swap import SwappedConfig, swap_mixers
 
 register_everywhere()
 
@@ -21,6 +22,8 @@ __all__ = [
     "SeqmixForCausalLM",
     "SeqmixForSequenceClassification",
     "SeqmixModel",
+    "SwappedConfig",
     "speed_up",
+    "swap_mixers",
     "undo_speed_up",
 ]

@@ -16,10 +16,10 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from seqmix.inspection import AttentionMap, record_attention_maps
 from seqmix.integrations.transformers import initialization, sizes
-from seqmix.integrations.transformers.cache import CACHE_KEYWORD, ModelCacheLayer
+from seqmix.integrations.transformers.cache import CACHE_KEYWORD
+from seqmix.integrations.transformers.calls import Call
 from seqmix.integrations.transformers.config import SeqmixConfig
-from seqmix.integrations.transformers.documents import check_total, find_documents
-from seqmix.layers.padding import Packing, real_tokens
+from seqmix.layers.padding import Packing
 from seqmix.models import rebuild
 from seqmix.models.backbone import Backbone, LanguageModel
 from seqmix.models.block import Block
@@ -56,36 +56,13 @@ class SeqmixPreTrainedModel(Backbone, PreTrainedModel):
         *,
         output_hidden_states: bool | int | Sequence[int] | None = None,
         output_attentions: bool | None = None,
-        cu_seq_lens_q: Tensor | None = None,
-        cu_seqlens: Tensor | None = None,
-        seq_idx: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """The pass up to the last hidden states."""
-        inputs = inputs_embeds if input_ids is None else input_ids
-        if inputs is None or not (input_ids is None or inputs_embeds is None):
-            raise ValueError("give exactly one of input_ids and inputs_embeds")
-        if kwargs.get("is_causal", getattr(self.config, "is_causal", True)) is False:
-            raise ValueError("is_causal=False is not available: seqmix layers are causal")
-        shapes = self._check_layout(inputs, embedded=input_ids is None)
-        if cache is None and use_cache and not torch.is_grad_enabled():
-            cache = DynamicCache()
-        past = None if cache is None else ModelCacheLayer.inside(cache)
-        if past is not None and attention_mask is not None:
-            attention_mask = past.new_part(attention_mask, shapes["T"])
-        mask = real_tokens(shapes, None, attention_mask)
-        real = inputs.new_ones(inputs.shape[:2], dtype=torch.bool) if mask is None else mask
-        boundaries, packing = cu_seqlens if cu_seq_lens_q is None else cu_seq_lens_q, None
-        if self._split is None:
-            packing = find_documents(real, boundaries, seq_idx, position_ids)
-            boundaries = None if packing is None else packing.cu_seqlens
-        else:
-            _check_slice(boundaries, seq_idx, position_ids)
-            if cu_seq_lens_q is not None:  # One slice's own would turn the other slices into padding.
-                check_total(cu_seq_lens_q, real.sum() * self._split.ranks)
-        if packing is not None and (use_cache or past is not None):
-            raise ValueError("packed documents cannot be cached; pass use_cache=False and no cache")
-
+        call = Call.read(
+            self, input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs
+        )
+        inputs, packing = call.inputs, call.packing
         wanted = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         last = min(len(self.layers), self.config.num_layers)
         chosen = _chosen_states(wanted, last + 1)
@@ -96,24 +73,20 @@ class SeqmixPreTrainedModel(Backbone, PreTrainedModel):
                 states[index] = x
             return self._run_block(index, x, *rest)
 
-        prepared = None if past is None else past.prepare(self, shapes["B"], self._run_block)
+        prepared = None if call.past is None else call.past.prepare(self, len(inputs), self._run_block)
         has_maps = self.config.output_attentions if output_attentions is None else output_attentions
         recording: AbstractContextManager[list[AttentionMap]]
         recording = record_attention_maps(self) if has_maps else nullcontext([])
         with recording as maps:
             hidden = self._hidden_states(
                 inputs if packing is None else packing.pack(inputs),
-                boundaries,
-                mask if packing is None else None,
+                call.boundaries,
+                call.mask if packing is None else None,
                 prepared,
-                embedded=input_ids is None,
+                embedded=call.embedded,
                 run_block=run_block,
             )
-        if past is not None:
-            past.record(input_ids, real)
-        elif packing is None and self._split is None and self._wants_cache(use_cache):
-            cache = DynamicCache()
-            ModelCacheLayer.inside(cache).defer(inputs, real)
+        cache = call.finish(self._wants_cache(use_cache))
         states = {i: x if packing is None else packing.unpack(x) for i, x in {**states, last: hidden}.items()}
         hidden_states = tuple(states[i] if i in chosen else None for i in range(last + 1)) if chosen else None
         return BaseModelOutputWithPast(
@@ -227,16 +200,6 @@ class SeqmixPreTrainedModel(Backbone, PreTrainedModel):
     ) -> None:
         super()._set_gradient_checkpointing(enable, gradient_checkpointing_func)
         self._checkpoint_every = every_n_layers
-
-
-def _check_slice(boundaries: Tensor | None, seq_idx: Tensor | None, position_ids: Tensor | None) -> None:
-    """Refuse what would need the other ranks' tokens. No value is read, so every rank refuses alike."""
-    for name, marks in (("seq_idx", seq_idx), ("position_ids", position_ids)):
-        if boundaries is None and marks is not None:
-            raise ValueError(
-                f"under context parallelism a slice of {name} cannot show where documents start; "
-                "give the whole row's cu_seqlens, or leave it out"
-            )
 
 
 def _chosen_states(wanted: bool | int | Sequence[int] | None, count: int) -> list[int]:

@@ -67,7 +67,7 @@ class ModelCacheLayer(CacheLayerMixin):
             self._cache, self._real = None, earlier.clone()
         return attention_mask[:, seen:]
 
-    def prepare(self, model: Backbone, batch_size: int, run_block: Callable[..., Any]) -> Cache:
+    def prepare(self, model: Backbone, batch_size: int, run_block: Callable[..., Any] | None = None) -> Cache:
         """Return the seqmix cache for the next call, which `record` must follow."""
         if self._cache is not None and self.get_seq_length():
             return self._cache
@@ -154,6 +154,25 @@ class ModelCacheLayer(CacheLayerMixin):
         )
 
     lazy_initialization = update
+
+
+class OwnCacheGeneration:
+    """The base, before `GenerationMixin`, of a model whose `generate` runs on a `ModelCacheLayer`."""
+
+    def _prepare_cache_for_generation(
+        self, generation_config: Any, model_kwargs: dict[str, Any], *rest: Any, **keywords: Any
+    ) -> None:
+        """Put our layer in at once: assisted decoding says how far it will crop before the first call."""
+        if generation_config.cache_implementation not in (None, "dynamic"):
+            raise ValueError(
+                f"a seqmix model has its own cache, so cache_implementation must be None or 'dynamic', "
+                f"got {generation_config.cache_implementation!r}"
+            )
+        super()._prepare_cache_for_generation(generation_config, model_kwargs, *rest, **keywords)  # type: ignore[misc]
+        if model_kwargs.get(CACHE_KEYWORD) is not None:
+            layer = ModelCacheLayer.inside(model_kwargs[CACHE_KEYWORD])
+            if generation_config.is_assistant:
+                layer.activate_past_recording(generation_config.num_assistant_tokens)
 
 
 # So that `torch.load` takes a saved cache under its default, `weights_only=True`.

@@ -16,7 +16,7 @@ from transformers.modeling_outputs import (
 from transformers.utils import can_return_tuple
 
 from seqmix.integrations.transformers.base import SeqmixPreTrainedModel
-from seqmix.integrations.transformers.cache import CACHE_KEYWORD, ModelCacheLayer
+from seqmix.integrations.transformers.cache import CACHE_KEYWORD, OwnCacheGeneration
 from seqmix.integrations.transformers.config import SeqmixConfig
 from seqmix.models.backbone import LanguageModel
 from seqmix.models.config import HybridConfig
@@ -87,7 +87,7 @@ class _ModelWithHead(SeqmixPreTrainedModel):
         return SeqmixModel._view_of(self)
 
 
-class SeqmixForCausalLM(LanguageModel, _ModelWithHead, GenerationMixin):
+class SeqmixForCausalLM(LanguageModel, _ModelWithHead, OwnCacheGeneration, GenerationMixin):
     """A `HybridLM` as a transformers model: the same modules, tensor names and logits."""
 
     _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "embed_tokens.weight"}
@@ -172,21 +172,6 @@ class SeqmixForCausalLM(LanguageModel, _ModelWithHead, GenerationMixin):
     def _get_name(self) -> str:
         """Trainer knows a causal model by this name, which a subclass, such as FSDP2's, must not change."""
         return SeqmixForCausalLM.__name__
-
-    def _prepare_cache_for_generation(
-        self, generation_config: Any, model_kwargs: dict[str, Any], *rest: Any, **keywords: Any
-    ) -> None:
-        """Put our layer in at once: assisted decoding says how far it will crop before the first call."""
-        if generation_config.cache_implementation not in (None, "dynamic"):
-            raise ValueError(
-                f"a seqmix model has its own cache, so cache_implementation must be None or 'dynamic', "
-                f"got {generation_config.cache_implementation!r}"
-            )
-        super()._prepare_cache_for_generation(generation_config, model_kwargs, *rest, **keywords)
-        if model_kwargs.get(CACHE_KEYWORD) is not None:
-            layer = ModelCacheLayer.inside(model_kwargs[CACHE_KEYWORD])
-            if generation_config.is_assistant:
-                layer.activate_past_recording(generation_config.num_assistant_tokens)
 
 
 class SeqmixForSequenceClassification(_ModelWithHead):

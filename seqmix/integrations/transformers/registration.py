@@ -14,6 +14,7 @@ from seqmix.integrations.transformers.model import (
     SeqmixForSequenceClassification,
     SeqmixModel,
 )
+from seqmix.integrations.transformers.swap import SwappedConfig
 from seqmix.layers import SequenceMixer
 from seqmix.models.config import MODEL_TYPE
 from seqmix.models.weight_decay import is_marked_exempt
@@ -21,6 +22,7 @@ from seqmix.models.weight_decay import is_marked_exempt
 
 def register_everywhere() -> None:
     transformers.AutoConfig.register(MODEL_TYPE, SeqmixConfig, exist_ok=True)
+    transformers.AutoConfig.register(SwappedConfig.model_type, SwappedConfig, exist_ok=True)
     for auto_class, model_class in (
         (transformers.AutoModel, SeqmixModel),
         (transformers.AutoModelForCausalLM, SeqmixForCausalLM),
