@@ -28,7 +28,8 @@ class AttentionMap:
             sign and any sum. None if the layer's `mix` does not give a weighted sum of values.
         values: What the weights apply to, `[batch, keys, heads, dim]`, after any convolution. Grouped heads
             are repeated.
-        g: The log forget gate, `[batch, keys, heads]`, or None if there is none.
+        g: The log forget gate, `[batch, keys, heads]`, or None if there is none. A gate for each channel has
+            one more axis, here and in `beta`.
         beta: The strength of each reflection or write, `[batch, keys, heads]`, or None if there is none.
             Grouped heads are repeated.
     """

@@ -3,6 +3,8 @@
 Classes are recognised by name, so neither package is imported here.
 """
 
+import math
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -30,8 +32,10 @@ def import_layer(module: nn.Module, *, backend: str = "auto") -> SequenceMixer:
     that names it.
 
     Args:
-        module: flash-linear-attention's `PaTHAttention`, `ForgettingAttention`, `DeltaNet` or
-            `GatedDeltaNet`, or the Gated DeltaNet layer of transformers' Qwen3-Next, Qwen3.5 or OLMo-hybrid.
+        module: flash-linear-attention's `PaTHAttention`, `ForgettingAttention`, `DeltaNet`,
+            `GatedDeltaNet`, `KimiDeltaAttention`, `GatedDeltaNet2`, `GatedLinearAttention` or `Mamba2`; or
+            the recurrent layer of transformers' Qwen3-Next, Qwen3.5, OLMo-hybrid, Kimi Linear, Bailing
+            hybrid, GLM-5-Next or Mamba2.
         backend: The new layer's backend.
     """
     source: Any = module
@@ -111,7 +115,81 @@ def _fla_gated_deltanet(module: Any) -> _Recipe:
     return _fla_delta(module, "gated_deltanet")
 
 
-def _fla_delta(module: Any, layer_type: str) -> _Recipe:
+def _fla_kda(module: Any) -> _Recipe:
+    _require(module, "output gate activation", module.o_norm.activation, "sigmoid")
+    return _fla_delta(module, "kda", gate_bias=True, max_decay=_negated(module.lower_bound))
+
+
+def _fla_gated_deltanet2(module: Any) -> _Recipe:
+    _require(module, "output gate activation", module.o_norm.activation, "sigmoid")
+    return _fla_delta(module, "gated_deltanet2")
+
+
+def _fla_gla(module: Any) -> _Recipe:
+    _require(module, "feature_map", module.feature_map_fn, None)
+    _require(module, "clamp_min", module.clamp_min, None)
+    _require(module, "use_output_gate", module.use_output_gate, True)
+    _require(module, "conv_bias", module.use_short_conv and module.conv_bias, False)
+    name = "g_norm_swish_gate" if module.fuse_norm_and_gate else "g_norm"
+    if not module.fuse_norm_and_gate:
+        _require(module, "gate_fn", module.gate_fn, sys.modules[type(module).__module__].ACT2FN["swish"])
+    _require(module, "elementwise_affine", getattr(module, name).elementwise_affine, True)
+    options = {
+        **{key: getattr(module, key) for key in ("num_heads", "num_kv_heads", "head_v_dim")},
+        "head_dim": module.head_k_dim,
+        "conv_size": module.conv_size if module.use_short_conv else None,
+        "gate_rank": module.gk_proj[0].out_features,
+        "gate_normalizer": module.gate_logit_normalizer,
+        "norm_eps": getattr(module, name).eps,
+    }
+    return _Recipe("gla", options, _renamed(module.state_dict(), **{name: "o_norm"}))
+
+
+def _fla_mamba2(module: Any) -> _Recipe:
+    for option, value in {"D_has_hdim": False, "rmsnorm": True, "norm_before_gate": False}.items():
+        _require(module, option, getattr(module, option), value)
+    _require(module, "dt_limit", tuple(module.dt_limit), (0.0, math.inf))
+    return _mamba2(module, module.norm_eps)
+
+
+def _transformers_mamba2(module: Any) -> _Recipe:
+    _require(module, "time_step_limit", tuple(module.time_step_limit), (0.0, math.inf))
+    # In some versions its norm spans all the groups.
+    group_size = getattr(module.norm, "group_size", module.intermediate_size)
+    _require(module, "n_groups", module.n_groups, module.intermediate_size // group_size)
+    return _mamba2(module, module.norm.variance_epsilon)
+
+
+def _mamba2(module: Any, norm_eps: float) -> _Recipe:
+    _require(module, "hidden_act", module.activation, *_SILU)
+    _require(module, "use_bias", module.use_bias, False)
+    tensors = _renamed(module.state_dict(), norm="o_norm", out_proj="o_proj")
+    keys, values = module.n_groups * module.ssm_state_size, module.intermediate_size
+    _split(
+        tensors, "in_proj", g_proj=values, v_proj=values, k_proj=keys, q_proj=keys, dt_proj=module.num_heads
+    )
+    filters = {"v_conv1d": values, "k_conv1d": keys, "q_conv1d": keys}
+    _split(tensors, "conv1d", **filters)
+    if module.use_conv_bias:
+        biases = tensors.pop("conv1d.bias").split(list(filters.values()))
+        tensors |= {f"{name}.bias": bias for name, bias in zip(filters, biases, strict=True)}
+    options = {
+        "num_heads": module.n_groups,
+        "head_dim": module.ssm_state_size,
+        "num_v_heads": module.num_heads,
+        "head_v_dim": module.head_dim,
+        "conv_size": module.conv_kernel_size,
+        "conv_bias": bool(module.use_conv_bias),
+        "norm_eps": norm_eps,
+    }
+    return _Recipe("mamba2", options, tensors)
+
+
+def _negated(bound: float | None) -> float | None:
+    return None if bound is None else -bound
+
+
+def _fla_delta(module: Any, layer_type: str, **options: Any) -> _Recipe:
     tensors = module.state_dict()
     if module.use_short_conv:
         _require(module, "conv_bias", module.conv_bias, False)
@@ -119,7 +197,7 @@ def _fla_delta(module: Any, layer_type: str) -> _Recipe:
         for name in "qkv":
             projection = getattr(module, f"{name}_proj")
             tensors[f"{name}_conv1d.weight"] = projection.weight.new_ones(projection.out_features, 1, 1)
-    return _Recipe(layer_type, _delta_options(module, tensors, module.o_norm.eps), tensors)
+    return _Recipe(layer_type, _delta_options(module, tensors, module.o_norm.eps) | options, tensors)
 
 
 def _delta_options(module: Any, tensors: Tensors, norm_eps: float) -> dict[str, Any]:
@@ -163,6 +241,34 @@ def _transformers_delta(module: Any, tensors: Tensors, norm: Any) -> _Recipe:
     return _Recipe("gated_deltanet", _delta_options(module, tensors, norm.variance_epsilon), tensors)
 
 
+def _kimi_linear(module: Any) -> _Recipe:
+    return _transformers_kda(module, getattr(module.forget_gate, "safe_gate_lower_bound", None))
+
+
+def _bailing_hybrid(module: Any) -> _Recipe:
+    return _transformers_kda(module, module.forget_gate.lower_bound if module.forget_gate.safe_gate else None)
+
+
+def _transformers_kda(module: Any, lower_bound: float | None) -> _Recipe:
+    _require(module, "hidden_act", module.activation, *_SILU)
+    _require(module, "output gate activation", module.o_norm.activation, "sigmoid")
+    tensors = {name.removeprefix("forget_gate."): x for name, x in module.state_dict().items()}
+    tensors = _renamed(
+        tensors, f_a_proj="f_proj.0", f_b_proj="f_proj.1", g_a_proj="g_proj.0", g_b_proj="g_proj.1"
+    )
+    tensors["A_log"] = tensors["A_log"].flatten()
+    _split(tensors, "conv1d", q_conv1d=module.qkv_dim, k_conv1d=module.qkv_dim, v_conv1d=module.qkv_dim)
+    options = {
+        "num_heads": module.num_heads,
+        "head_dim": module.head_dim,
+        "conv_size": module.conv_kernel_size,
+        "norm_eps": module.o_norm.variance_epsilon,
+        "max_decay": _negated(lower_bound),
+        "low_rank": hasattr(module, "g_a_proj"),
+    }
+    return _Recipe("kda", options, tensors)
+
+
 def _split(tensors: Tensors, fused: str, groups: int = 1, **rows: int) -> None:
     """Replace the weight of `fused` by its parts. Each of its `groups` holds a slice of every part."""
     weight = tensors.pop(f"{fused}.weight", None)
@@ -185,8 +291,16 @@ _READERS: dict[str, Callable[[Any], _Recipe]] = {
     "fla.ForgettingAttention": _fla_fox,
     "fla.DeltaNet": _fla_deltanet,
     "fla.GatedDeltaNet": _fla_gated_deltanet,
+    "fla.KimiDeltaAttention": _fla_kda,
+    "fla.GatedDeltaNet2": _fla_gated_deltanet2,
+    "fla.GatedLinearAttention": _fla_gla,
+    "fla.Mamba2": _fla_mamba2,
     "transformers.Qwen3NextGatedDeltaNet": _qwen3_next,
     "transformers.Qwen3_5GatedDeltaNet": _qwen3_5,
     "transformers.Qwen3_5MoeGatedDeltaNet": _qwen3_5,
     "transformers.OlmoHybridGatedDeltaNet": _olmo_hybrid,
+    "transformers.KimiLinearDeltaAttention": _kimi_linear,
+    "transformers.Glm5NextTextLinearAttention": _kimi_linear,
+    "transformers.BailingHybridDeltaAttention": _bailing_hybrid,
+    "transformers.Mamba2Mixer": _transformers_mamba2,
 }

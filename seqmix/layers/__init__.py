@@ -9,6 +9,10 @@ from seqmix.layers.base import SequenceMixer
 from seqmix.layers.cache import Cache
 from seqmix.layers.context import MixContext
 from seqmix.layers.delta import DeltaNet, DeltaProduct, GatedDeltaNet
+from seqmix.layers.gated_deltanet2 import GatedDeltaNet2
+from seqmix.layers.gla import GatedLinearAttention
+from seqmix.layers.kda import KimiDeltaAttention
+from seqmix.layers.mamba2 import Mamba2
 from seqmix.layers.mla import LatentAttention
 from seqmix.layers.modules import ForgetProjection, RMSNorm, ShortConvolution
 from seqmix.layers.past import Past
@@ -25,7 +29,11 @@ __all__ = [
     "FoXAttention",
     "ForgetProjection",
     "GatedDeltaNet",
+    "GatedDeltaNet2",
+    "GatedLinearAttention",
+    "KimiDeltaAttention",
     "LatentAttention",
+    "Mamba2",
     "MixContext",
     "NoPEAttention",
     "PaTHAttention",

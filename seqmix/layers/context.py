@@ -102,8 +102,11 @@ class MixContext:
             return cached_convolution(self._decode, x, weight, **options)
         if self._by_states is not None:
             return self._by_states.short_convolution(x, weight, **options)
-        own = weight if self._split is None else self._split.own_part(weight, 0)
-        return short_convolution(x, own, cu_seqlens=self.cu_seqlens, **options)
+        if self._split is not None:
+            weight = self._split.own_part(weight, 0)
+            if options.get("bias") is not None:
+                options["bias"] = self._split.own_part(options["bias"], 0)
+        return short_convolution(x, weight, cu_seqlens=self.cu_seqlens, **options)
 
     def recurrence(self, fn: Recurrence, *inputs: Tensor, state_shape: Sequence[int]) -> Tensor:
         """Run a recurrence of your own over each sequence, and return its output.

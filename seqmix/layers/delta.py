@@ -5,7 +5,6 @@
 All three run on `ops.delta_rule`, in seqmix/ops/delta.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 from seqmix.layers.base import SequenceMixer
 from seqmix.layers.context import MixContext
-from seqmix.layers.modules import RMSNorm, ShortConvolution
+from seqmix.layers.modules import RMSNorm, ShortConvolution, init_decay
 from seqmix.layers.options import flag, positive_float, positive_int
 from seqmix.layers.precision import autocast, upcast
 from seqmix.layers.registry import register
@@ -42,6 +41,7 @@ class DeltaNet(SequenceMixer):
         | dict.fromkeys(("q_conv1d", "k_conv1d", "v_conv1d", "A_log", "dt_bias"), "colwise")
         | {"o_norm": "replicate", "o_proj": "rowwise"}
     )
+    g_proj: nn.Module
     _is_gated = False
     num_steps = 1  # for each token; `DeltaProduct` takes more
 
@@ -82,7 +82,7 @@ class DeltaNet(SequenceMixer):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         if self._is_gated:
-            self._reset_decay()
+            init_decay(self.A_log, self.dt_bias)
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
         x = autocast(x)
@@ -122,15 +122,7 @@ class DeltaNet(SequenceMixer):
         self.g_proj = nn.Linear(self.hidden_size, self.o_proj.in_features, bias=False, **factory)
         self.A_log = nn.Parameter(torch.empty(self.num_v_heads, **factory))
         self.dt_bias = nn.Parameter(torch.empty(self.num_v_heads, **factory))
-        self._reset_decay()
-
-    @torch.no_grad()
-    def _reset_decay(self) -> None:
-        """Draw each head's rate from [1, 16] and its dt, log-uniformly, from [0.001, 0.1]."""
-        rate = torch.empty_like(self.A_log, dtype=torch.float32).uniform_(1, 16)
-        dt = torch.empty_like(rate).uniform_(math.log(0.001), math.log(0.1)).exp()
-        self.A_log.copy_(rate.log())
-        self.dt_bias.copy_(dt.expm1().log())  # the inverse of softplus
+        init_decay(self.A_log, self.dt_bias)
 
 
 @register("gated_deltanet")

@@ -1,5 +1,8 @@
 """The small modules that layers are built from. `RotaryEmbedding` is in rotary.py."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +18,7 @@ class ShortConvolution(nn.Module):
     Args:
         channels: `heads * dim` of its input. Each channel has a filter of its own.
         conv_size: The width of the filters.
+        bias: Add a bias, which starts at 0, before the SiLU.
     """
 
     def __init__(
@@ -22,24 +26,28 @@ class ShortConvolution(nn.Module):
         channels: int,
         conv_size: int = 4,
         *,
+        bias: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         shape = (positive_int("channels", channels), 1, positive_int("conv_size", conv_size))
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+        self.bias = nn.Parameter(self.weight.new_empty(channels)) if flag("bias", bias) else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         bound = self.weight.shape[-1] ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor, context: MixContext, *, unit_length: bool = False) -> Tensor:
         """Convolve `x`, `[batch, time, heads, dim]`, in a layer's `mix`.
 
         With `unit_length`, each head of the result is scaled to length 1, in float32 at least.
         """
-        return context.short_convolution(x, self.weight, unit_length=unit_length)
+        return context.short_convolution(x, self.weight, bias=self.bias, unit_length=unit_length)
 
     def extra_repr(self) -> str:
         return f"channels={len(self.weight)}, conv_size={self.weight.shape[-1]}"
@@ -89,3 +97,20 @@ class ForgetProjection(nn.Linear):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         nn.init.zeros_(self.bias)
+
+
+def low_rank_projection(
+    in_features: int, rank: int, out_features: int, *, bias: bool = False, **factory: Any
+) -> nn.Sequential:
+    """Return two `nn.Linear`s with `rank` channels between them. Only the second may have a bias."""
+    first = nn.Linear(in_features, rank, bias=False, **factory)
+    return nn.Sequential(first, nn.Linear(rank, out_features, bias=bias, **factory))
+
+
+@torch.no_grad()
+def init_decay(A_log: Tensor, dt_bias: Tensor) -> None:
+    """Draw `exp(A_log)` from [1, 16] and `softplus(dt_bias)`, log-uniformly, from [0.001, 0.1], in place."""
+    rate = torch.empty_like(A_log, dtype=torch.float32).uniform_(1, 16)
+    dt = torch.empty_like(dt_bias, dtype=torch.float32).uniform_(math.log(0.001), math.log(0.1)).exp()
+    A_log.copy_(rate.log())
+    dt_bias.copy_(dt.expm1().log())  # the inverse of softplus

@@ -1,6 +1,6 @@
 """The laws that other people's trainers rely on: gradients, modes, precision, compiling and initialising."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from seqmix.layers import SequenceMixer
 from seqmix.testing.subject import (
     NAN,
+    Outcome,
     Subject,
     assert_same,
     case,
@@ -84,18 +85,22 @@ def precision(subject: Subject) -> None:
 
 
 def _check_bf16(layer: SequenceMixer, autocast: bool) -> None:
-    x = tokens(layer, 2, 70)
-    if not autocast:
-        layer, x = layer.bfloat16(), x.bfloat16()
+    """Two inputs are judged together: a gradient of one number for each head may be small by chance."""
+    layer = layer if autocast else layer.bfloat16()
+    inputs = [tokens(layer, 2, 70, seed) for seed in (1, 5)]
+
+    def outcomes(call: Callable[[Tensor], Tensor] | None) -> Outcome:
+        each = [outcome(layer, x if call else x.double(), call) for x in inputs]
+        return {name: torch.stack([one[name] for one in each]) for name in each[0]}
 
     def call(x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
             return layer(x)
 
-    actual = outcome(layer, x, call)
+    actual = outcomes(call)
     require(actual["output"].dtype == torch.bfloat16, f"the output is {actual['output'].dtype}")
     layer.double().backend = "torch"
-    assert_same(actual, outcome(layer, x.double()), BF16_BUDGET)
+    assert_same(actual, outcomes(None), BF16_BUDGET)
 
 
 def compilation(subject: Subject) -> None:

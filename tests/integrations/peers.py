@@ -1,6 +1,7 @@
 """Small models from transformers' delta-rule families, on their plain PyTorch code."""
 
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -32,13 +33,24 @@ _EXPERTS = {
     "head_dim": 16,
     "experts_implementation": "eager",
 }
+_LATENT = {"kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 8}
+_KDA = (
+    _DENSE | _LATENT | {"mlp_layer_types": ["dense", "dense"], "linear_num_heads": 2, "linear_head_dim": 16}
+)
+_INDEXED = {"q_lora_rank": 8, "qk_rope_head_dim": 0, "index_head_dim": 8, "index_n_heads": 32, "hc_mult": 2}
 FAMILIES = {
     "qwen3_next": ("Qwen3NextForCausalLM", _EXPERTS),
     "qwen3_5": ("Qwen3_5ForCausalLM", _DENSE | {"head_dim": 16}),
     "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", _EXPERTS),
     "olmo_hybrid": ("OlmoHybridForCausalLM", _DENSE),
+    "kimi_linear": ("KimiLinearForCausalLM", _KDA),
+    "bailing_hybrid": ("BailingHybridForCausalLM", _KDA | {"head_dim": 16}),
+    "glm5_next": ("Glm5NextTextModel", _KDA | _INDEXED | {"index_topk": 4, "index_kpool": 2}),
 }
-every_family = pytest.mark.parametrize("family", FAMILIES)
+# GLM-5-Next has no language model without images, and tests of its own.
+every_family = pytest.mark.parametrize(
+    "family", [*list(FAMILIES)[:-2], pytest.param("bailing_hybrid", marks=pytest.mark.slow)]
+)
 
 
 def modeling_module(family):
@@ -49,7 +61,8 @@ def modeling_module(family):
 
 
 def modeling_modules():
-    return {family: modeling_module(family) for family in FAMILIES}
+    present = [family for family in FAMILIES if find_spec(f"transformers.models.{family}")]
+    return {family: modeling_module(family) for family in present}
 
 
 def make_peer(family, **changes):

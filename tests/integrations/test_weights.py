@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from seqmix.integrations.weights import import_layer
 from seqmix.testing.accuracy import relative_error
-from tests.integrations.peers import every_family, make_peer, shake
+from tests.integrations.peers import every_family, make_peer, modeling_module, shake
 
 pytestmark = [
     pytest.mark.xdist_group("fla"),
@@ -44,6 +44,23 @@ FLA_LAYERS = [
         {"head_dim": 64, "num_v_heads": 4, "expand_v": 1, "allow_neg_eigval": True, "norm_eps": 1e-2},
     ),
     ("GatedDeltaNet", {"head_dim": 64, "use_short_conv": False}),
+    ("KimiDeltaAttention", {"head_dim": 64}),
+    ("GatedDeltaNet2", {"head_dim": 64}),
+    ("GatedLinearAttention", {"expand_k": 1}),
+    ("Mamba2", {"expand": 1, "state_size": 64, "chunk_size": 16}),
+]
+# Each of these would cost a GPU more compilations.
+MORE_FLA_LAYERS = [
+    (
+        "KimiDeltaAttention",
+        {"head_dim": 8, "num_v_heads": 4, "expand_v": 2, "allow_neg_eigval": True, "lower_bound": -3.0},
+    ),
+    ("GatedDeltaNet2", {"head_dim": 8, "num_v_heads": 4, "expand_v": 2, "allow_neg_eigval": True}),
+    (
+        "GatedLinearAttention",
+        {"num_kv_heads": 1, "use_short_conv": True, "fuse_norm": False, "gate_logit_normalizer": 4},
+    ),
+    ("Mamba2", {"expand": 1, "state_size": 8, "chunk_size": 16, "n_groups": 2, "use_conv_bias": False}),
 ]
 every_fla_layer = pytest.mark.parametrize(("name", "options"), FLA_LAYERS, ids=str)
 
@@ -69,13 +86,14 @@ def assert_matches(ours, theirs, x, budget):
 def fla_without_kernels(monkeypatch):
     """flash-linear-attention's layer code, with its reference functions or plain torch for each kernel."""
     layers, modules = pytest.importorskip("fla.layers"), pytest.importorskip("fla.modules")
-    path, fox, delta, gate = (
+    path, fox, delta, gate, kda, kda_gate, gdn2, gla = (
         importlib.import_module(f"fla.ops.{name}")
         for name in (
             "path_attn.naive",
             "forgetting_attn.naive",
             "gated_delta_rule.naive",
             "gated_delta_rule.gate",
+            *("kda.naive", "kda.gate", "gdn2.naive", "gla.naive"),
         )
     )
 
@@ -83,7 +101,24 @@ def fla_without_kernels(monkeypatch):
         return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
     def norm(self, x, g=None):
-        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps) * (1 if g is None else F.silu(g))
+        factor = 1 if g is None else g.sigmoid() if self.activation == "sigmoid" else F.silu(g)
+        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps) * factor
+
+    def group_norm(self, x, z):
+        reference = sys.modules[type(self).__module__].rms_norm_ref
+        return reference(x, self.weight, None, z, self.eps, self.group_size, self.norm_before_gate)
+
+    def kimi(q, k, v, g, beta, A_log, dt_bias, lower_bound, allow_neg_eigval, **flags):
+        assert all(flags[f"use_{step}_in_kernel"] for step in ("qk_l2norm", "gate", "beta_sigmoid"))
+        if lower_bound is None:
+            g = kda_gate.naive_kda_gate(g, A_log, dt_bias)
+        else:
+            g = kda_gate.naive_kda_lowerbound_gate(g, A_log, dt_bias, lower_bound)
+        return kda.naive_recurrent_kda(unit(q), unit(k), v, g, beta.sigmoid() * (1 + allow_neg_eigval))
+
+    def two_gates(q, k, v, g, b, w, **flags):
+        assert flags["use_qk_l2norm_in_kernel"]
+        return gdn2.naive_recurrent_gdn2(unit(q), unit(k), v, g, b, w)
 
     def convolve(self, x, **unused):
         assert self.activation == "silu"
@@ -116,11 +151,21 @@ def fla_without_kernels(monkeypatch):
         ),
         (sys.modules["fla.layers.delta_net"], "chunk_delta_rule", delta_rule),
         (sys.modules["fla.layers.gated_deltanet"], "chunk_gated_delta_rule", delta_rule),
+        (sys.modules["fla.layers.kda"], "chunk_kda", kimi),
+        (sys.modules["fla.layers.gdn2"], "chunk_gdn2", two_gates),
+        (
+            sys.modules["fla.layers.gla"],
+            "chunk_gla",
+            lambda q, k, v, g, **_: gla.naive_recurrent_gla(q, k, v, g),
+        ),
+        (sys.modules["fla.layers.mamba2"].RMSNormGated, "forward", group_norm),
     ]:
         monkeypatch.setattr(owner, name, function, raising=False)
+    for name in ("swish", "silu"):
+        monkeypatch.setitem(sys.modules["fla.layers.gla"].ACT2FN, name, F.silu)
 
 
-@every_fla_layer
+@pytest.mark.parametrize(("name", "options"), FLA_LAYERS + MORE_FLA_LAYERS, ids=str)
 def test_fla_layers_match_on_their_references(name, options, fla_without_kernels):
     theirs = make_fla(name, options)
     assert_matches(import_layer(theirs), lambda x: theirs(x)[0], torch.randn(1, 70, 128), 1e-5)
@@ -152,11 +197,23 @@ def test_fla_layers_match_on_their_kernels(name, options, monkeypatch, untuned):
         ("DeltaNet", "qk_norm", "sum"),
         ("GatedDeltaNet", "use_gate", False),
         ("GatedDeltaNet", "conv_bias", True),
+        ("KimiDeltaAttention", "conv_bias", True),
+        ("GatedLinearAttention", "clamp_min", -1.0),
+        ("GatedLinearAttention", "use_output_gate", False),
+        ("GatedLinearAttention", "elementwise_affine", False),
     ],
 )
 def test_an_option_that_cannot_be_reproduced_is_named(name, option, value):
     with pytest.raises(ValueError, match=f"{name}'s {option}={value!r}"):
         import_layer(make_fla(name, {option: value}))
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("use_bias", True), ("norm_before_gate", True), ("dt_limit", (0.0, 1.0))]
+)
+def test_an_option_of_mamba2_that_cannot_be_reproduced_is_named(option, value):
+    with pytest.raises(ValueError, match=f"Mamba2's {option}="):
+        import_layer(make_fla("Mamba2", {"expand": 1, option: value}))
 
 
 def test_other_activations_are_named():
@@ -169,13 +226,32 @@ def test_other_activations_are_named():
 
 
 def delta_layer(family, **changes):
-    return make_peer(family, **changes).model.layers[0].linear_attn
+    return next(x for x in make_peer(family, **changes).modules() if hasattr(x, "conv1d"))
 
 
 @every_family
 def test_transformers_layers_match(family, device):
     theirs = delta_layer(family, rms_norm_eps=1e-2).to(device)
     assert_matches(import_layer(theirs), theirs, torch.randn(2, 70, 32, device=device), 1e-4)
+
+
+@pytest.mark.parametrize("family", ["bailing_hybrid", "glm5_next"])
+def test_layers_with_a_bounded_decay_match(family):
+    theirs = delta_layer(family)
+    assert_matches(import_layer(theirs), theirs, torch.randn(1, 9, 32), 1e-4)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_transformers_mamba2_matches(groups):
+    module = modeling_module("mamba2")
+    sizes = {"hidden_size": 16, "num_heads": 4, "head_dim": 8, "state_size": 6, "chunk_size": 8}
+    torch.manual_seed(0)
+    theirs = shake(module.Mamba2Mixer(module.Mamba2Config(**sizes, n_groups=groups), 0))
+    if groups > 1 and not hasattr(theirs.norm, "group_size"):
+        with pytest.raises(ValueError, match="n_groups=2"):
+            import_layer(theirs)
+    else:
+        assert_matches(import_layer(theirs), theirs, torch.randn(2, 20, 16), 1e-4)
 
 
 def test_olmo_hybrid_without_negative_eigenvalues_matches():

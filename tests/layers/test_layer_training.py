@@ -28,6 +28,7 @@ def test_new_lengths_do_not_keep_recompiling(name, device, monkeypatch):
     monkeypatch.setattr(seqmix.ops, "path_attention", lambda q, k, v, w, beta, **_: q + k + v + w)
     monkeypatch.setattr(seqmix.ops, "attention", lambda q, k, v, **_: v + (q + k)[..., :1])
     monkeypatch.setattr(seqmix.ops, "delta_rule", lambda q, k, v, **_: (q + k + v, None))
+    monkeypatch.setattr(seqmix.ops, "linear_attention", lambda q, k, v, **_: (q + k + v, None))
     torch.compiler.reset()
     graphs = []
 

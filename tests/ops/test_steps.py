@@ -72,6 +72,13 @@ def test_convolution(shape, width, unit_length, dtype, cuts):
     check(CONVOLUTION, inputs, unit_length=unit_length, cu_seqlens=cuts and boundaries(*cuts))
 
 
+def test_convolution_with_a_bias():
+    inputs = make(CONVOLUTION, (1, 66, 1, 16)) | {"bias": torch.linspace(-1, 1, 16, device=DEVICE)}
+    options = {"cu_seqlens": boundaries(0, 5, 60)}
+    actual, expected = (run(CONVOLUTION, inputs, backend=name, **options) for name in ("triton", "torch"))
+    torch.testing.assert_close(actual, expected)
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "gated"),
     [((2, 13, 3, 64), HALF, True), ((2, 13, 3, 33), FLOAT, False), ((1, 3, 1, 2500), FLOAT, True)],

@@ -1,7 +1,7 @@
 """transformers' own delta-rule models, run on seqmix's delta rule and with packed documents kept apart."""
 
 import functools
-import importlib
+import importlib.util
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,45 +15,52 @@ from seqmix.integrations.transformers.documents import varlen_keywords
 from seqmix.ops.backends import check_backend
 from seqmix.ops.conv.api import short_convolution
 
-# The class that runs each family's stack of layers.
-_DECODERS = {
-    "qwen3_next": "Qwen3NextModel",
-    "qwen3_5": "Qwen3_5TextModel",
-    "qwen3_5_moe": "Qwen3_5MoeTextModel",
-    "olmo_hybrid": "OlmoHybridModel",
+# The layers look these up in their own module at every call.
+_GATED_DELTA = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+_KDA = ("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention")
+_CONVOLUTION = "causal_conv1d_fn"
+
+# The class that runs each family's stack of layers, and its delta rules.
+_FAMILIES = {
+    "qwen3_next": ("Qwen3NextModel", _GATED_DELTA),
+    "qwen3_5": ("Qwen3_5TextModel", _GATED_DELTA),
+    "qwen3_5_moe": ("Qwen3_5MoeTextModel", _GATED_DELTA),
+    "olmo_hybrid": ("OlmoHybridModel", _GATED_DELTA),
+    "kimi_linear": ("KimiLinearModel", _KDA),
+    "bailing_hybrid": ("BailingHybridModel", _KDA),
+    "glm5_next": ("Glm5NextTextModel", _KDA),
 }
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", CACHE_KEYWORD, "inputs_embeds", "use_cache")
 _MARKS = ("seq_idx", "cu_seqlens", "cu_seq_lens_q")
-# The layers look these up in their own module at every call.
-_DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
-_CONVOLUTION = "causal_conv1d_fn"
 
 _undo: list[Callable[[], None]] = []
 
 
 def speed_up(*, backend: str = "auto") -> None:
-    """Make Qwen3-Next, Qwen3.5 and OLMo-hybrid models call `ops.delta_rule`, until `undo_speed_up`.
+    """Make transformers' Gated DeltaNet and KDA models call `ops.delta_rule`, until `undo_speed_up`.
 
-    Packed documents are then kept apart in the delta rule, the convolution and attention. It applies to every
-    such model in the process, whether built before or after. No weight changes.
+    They are Qwen3-Next, Qwen3.5, OLMo-hybrid, Kimi Linear, Bailing hybrid and GLM-5-Next, where the installed
+    version has them. Packed documents are then kept apart in the delta rule, the convolution and attention.
+    It applies to every such model in the process, whether built before or after. No weight changes.
 
     Args:
         backend: The ops' backend.
     """
     check_backend(backend)
     modules = {
-        importlib.import_module(f"transformers.models.{family}.modeling_{family}"): decoder
-        for family, decoder in _DECODERS.items()
+        importlib.import_module(f"transformers.models.{family}.modeling_{family}"): names
+        for family, names in _FAMILIES.items()
+        if importlib.util.find_spec(f"transformers.models.{family}")
     }
-    for module, decoder in modules.items():
-        for name in (decoder, _CONVOLUTION, *_DELTA_RULES):
+    for module, (decoder, delta_rules) in modules.items():
+        for name in (decoder, _CONVOLUTION, *delta_rules):
             if not hasattr(module, name):
                 raise RuntimeError(
                     f"cannot speed up this version of transformers: {module.__name__} has no {name}"
                 )
     undo_speed_up()
-    for module, decoder in modules.items():
-        for name in _DELTA_RULES:
+    for module, (decoder, delta_rules) in modules.items():
+        for name in delta_rules:
             _replace(module, name, functools.partial(_delta_rule, backend=backend))
         stock = getattr(module, _CONVOLUTION)
         _replace(module, _CONVOLUTION, functools.partial(_convolution, stock=stock, backend=backend))
@@ -82,6 +89,8 @@ def _call_decoder(decoder: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     keywords = {name: value for name, value in keywords.items() if name not in _MARKS}
     if varlen is None:
         return nn.Module.__call__(decoder, *arguments, **keywords)
+    if type(decoder).__name__ == "Glm5NextTextModel" and varlen["position_ids"].shape[0] > 1:
+        raise ValueError("GLM-5-Next's attention keeps packed documents apart only in a batch of one row")
     return nn.Module.__call__(decoder, **named | keywords | varlen)
 
 
@@ -117,10 +126,12 @@ def _delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
     backend: str,
     **for_other_layers: Any,
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v = query, key, value
+    cu_seqlens = cu_seq_lens_q if cu_seqlens is None else cu_seqlens  # The KDA layers do not rename it.
     if cu_seqlens is not None:  # They count the tokens of all the rows.
         q, k, v, g, beta = (rearrange(x, "b t ... -> 1 (b t) ...") for x in (q, k, v, g, beta))
     out, final_state = ops.delta_rule(

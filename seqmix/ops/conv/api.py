@@ -14,15 +14,17 @@ def short_convolution(
     x: Tensor,
     weight: Tensor,
     *,
+    bias: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     unit_length: bool = False,
     backend: str = "auto",
 ) -> Tensor:
-    """``y_t = silu(sum_j weight[:, 0, -1 - j] * x_{t-j})``, with zeros before each document.
+    """``y_t = silu(bias + sum_j weight[:, 0, -1 - j] * x_{t-j})``, with zeros before each document.
 
     Args:
         x: ``[B, T, H, D]``.
         weight: ``[H * D, 1, width]``.
+        bias: ``[H * D]``, or None.
         cu_seqlens: Boundaries that the caller has checked. Padding's output and gradient are 0.
         unit_length: Return each head as ``y * rsqrt(sum y^2 + 1e-6)``, in float32 at least.
         backend: The layer's backend.
@@ -30,6 +32,8 @@ def short_convolution(
     if x.ndim != 4 or weight.shape[:-1] != (x.shape[2] * x.shape[3], 1):
         given = f"{list(x.shape)} and {list(weight.shape)}"
         raise ValueError(f"x must be [B, T, H, D] and weight [H * D, 1, width], got {given}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have the shape [H * D = {len(weight)}], got {list(bias.shape)}")
     is_fused = may_fuse(backend, x) and weight.shape[-1] <= _WIDEST_FUSED
     run = op.forward if is_fused else reference.short_convolution
-    return run(ConvInputs(x, weight, cu_seqlens), ConvOptions(unit_length))
+    return run(ConvInputs(x, weight, cu_seqlens, bias), ConvOptions(unit_length))

@@ -9,6 +9,7 @@ class ConvInputs(NamedTuple):
     x: Tensor
     weight: Tensor
     cu_seqlens: Tensor | None
+    bias: Tensor | None = None
 
 
 class ConvOptions(NamedTuple):

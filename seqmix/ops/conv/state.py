@@ -15,7 +15,13 @@ class ConvState(NamedTuple):
 
 
 def cached_convolution(
-    decode: DecodeMetadata, x: Tensor, weight: Tensor, *, unit_length: bool = False, backend: str = "auto"
+    decode: DecodeMetadata,
+    x: Tensor,
+    weight: Tensor,
+    *,
+    bias: Tensor | None = None,
+    unit_length: bool = False,
+    backend: str = "auto",
 ) -> Tensor:
     """``short_convolution`` for the tokens of this call, ``x [B, T, H, D]``, which then join the cache."""
     gap = weight.shape[-1] - 1
@@ -23,10 +29,10 @@ def cached_convolution(
     if decode.tokens <= MAX_DECODE_TOKENS and may_fuse(backend, x):
         from seqmix.ops.conv.kernels.decode import convolution_step
 
-        return convolution_step(decode.seqlens, ring, x, weight, unit_length)
+        return convolution_step(decode.seqlens, ring, x, weight, bias, unit_length)
 
     length, most = decode.seqlens.before[:, 0], 0 if decode.is_first else gap
     joined = rings.rejoin(ring, x, length - gap, length, most)
-    y = short_convolution(joined, weight, unit_length=unit_length, backend=backend)
+    y = short_convolution(joined, weight, bias=bias, unit_length=unit_length, backend=backend)
     rings.write(ring, x, length, decode.seqlens.after[:, 0])
     return y[:, most:]

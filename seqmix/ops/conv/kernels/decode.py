@@ -21,6 +21,7 @@ def conv_decode(
     ring: Pointer,
     x: Pointer,
     weight: Pointer,
+    bias: Pointer,
     out: Pointer,
     tokens: Scalar,
     heads: Scalar,
@@ -37,6 +38,8 @@ def conv_decode(
     taps = weight + (head % heads * SIZE + channel) * TAPS
     for token in range(tokens):
         y = tl.zeros([WIDTH], tl.float32)
+        if bias is not None:
+            y += tl.load(bias + head % heads * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)
         for lag in tl.static_range(TAPS):
             earlier = token - lag
             is_kept = (earlier < 0) & (length + earlier >= 0)
@@ -55,16 +58,17 @@ def conv_decode(
 
 
 def convolution_step(
-    seqlens: CacheSeqlens, ring: Tensor, x: Tensor, weight: Tensor, unit_length: bool
+    seqlens: CacheSeqlens, ring: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, unit_length: bool
 ) -> Tensor:
     batch, tokens, heads, size = x.shape
     out = x.new_empty(x.shape, dtype=torch.float32 if unit_length else x.dtype)
+    bias = None if bias is None else bias.contiguous()
     with on_device(x.device):
         launch(
             conv_decode,
             batch * heads,
             DECODE,
-            *(seqlens, ring, x.contiguous(), weight.contiguous(), out, tokens, heads, ring.shape[1]),
+            *(seqlens, ring, x.contiguous(), weight.contiguous(), bias, out, tokens, heads, ring.shape[1]),
             UNIT=unit_length,
             TAPS=weight.shape[-1],
             SIZE=size,

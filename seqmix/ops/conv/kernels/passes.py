@@ -1,7 +1,7 @@
 """The short convolution, with ``f_j = weight[:, 0, -1 - j]`` and sums over tokens of one document:
 
-    z_t = sum_j f_j x_{t-j}        y_t = silu(z_t), or that at unit length in each head
-    dx_t = sum_j f_j dz_{t+j}      df_j = sum_t dz_t x_{t-j}
+    z_t = b + sum_j f_j x_{t-j}    y_t = silu(z_t), or that at unit length in each head
+    dx_t = sum_j f_j dz_{t+j}      df_j = sum_t dz_t x_{t-j}        db = sum_t dz_t
 
 A program owns some channels over a span of tokens. It walks along them with the last inputs in registers, so
 each element is read once and goes through one SiLU. Terms from another document are left out by selecting,
@@ -91,6 +91,7 @@ def _inverse_length(y: Tile) -> Tile:
 def conv_fwd(
     x: Pointer,
     weight: Pointer,
+    bias: Pointer,
     varlen: Varlen,
     out: Pointer,
     length: Scalar,
@@ -108,6 +109,8 @@ def conv_fwd(
     channels, live = head_cells(tile * HEADS, heads, SIZE, HEADS, DIM)
     origin, start, stop, end = _span(index, varlen, length, parts)
     filters = _load_filters(weight + channels, heads * SIZE, live, WIDTH)
+    if bias is not None:
+        shift = tl.load(bias + channels, live, 0.0).to(tl.float32)
     taps = (tl.zeros([HEADS, DIM], tl.float32),) * WIDTH  # x_t, x_{t-1}, ...
     reach = WIDTH
     for offset in tl.range(1 - WIDTH, stop - start, num_stages=STAGES, loop_unroll_factor=LOOP_TILE):
@@ -115,7 +118,10 @@ def conv_fwd(
         row, real = (origin + t) * (heads * SIZE), (t >= 0) & (t < end)
         reach = _advance(reach, varlen, t, real)
         taps = (tl.load(x + row + channels, _when(real, live), 0.0).to(tl.float32),) + taps[:-1]  # noqa: RUF005
-        y, _ = silu(_convolve(filters, taps, reach, WIDTH))
+        z = _convolve(filters, taps, reach, WIDTH)
+        if bias is not None:
+            z = tl.where(real, z + shift, 0.0)
+        y, _ = silu(z)
         if UNIT:
             y *= _inverse_length(y)
         tl.store(out + row + channels, y, _when(t >= start, live))
@@ -125,10 +131,12 @@ def conv_fwd(
 def conv_bwd(
     x: Pointer,
     weight: Pointer,
+    bias: Pointer,
     varlen: Varlen,
     d_out: Pointer,
     dx: Pointer,
     partial_sums: Pointer,
+    bias_sums: Pointer,
     length: Scalar,
     heads: Scalar,
     parts: Scalar,
@@ -146,6 +154,8 @@ def conv_bwd(
     filters = _load_filters(weight + channels, heads * SIZE, live, WIDTH)
     zero = tl.zeros([HEADS, DIM], tl.float32)
     taps, d_taps, d_filters = (zero,) * WIDTH, (zero,) * WIDTH, (zero,) * WIDTH
+    if bias is not None:
+        shift, d_bias = tl.load(bias + channels, live, 0.0).to(tl.float32), zero
     reach = WIDTH
     for offset in tl.range(
         1 - WIDTH, stop - start + (WIDTH - 1), num_stages=STAGES, loop_unroll_factor=LOOP_TILE
@@ -155,17 +165,24 @@ def conv_bwd(
         reach = _advance(reach, varlen, t, real)
         taps = (tl.load(x + row + channels, _when(real, live), 0.0).to(tl.float32),) + taps[:-1]  # noqa: RUF005
         dy = tl.load(d_out + row + channels, _when(real, live), 0.0).to(tl.float32)
-        y, slope = silu(_convolve(filters, taps, reach, WIDTH))
+        z = _convolve(filters, taps, reach, WIDTH)
+        if bias is not None:
+            z += shift
+        y, slope = silu(z)
         if UNIT:
             shrink = _inverse_length(y)
             dy = shrink * (dy - y * (shrink * shrink * tl.sum(dy * y, 1, keep_dims=True)))
         dz = dy * slope
+        if bias is not None:
+            d_bias = tl.where((t >= start) & (t < stop), d_bias + dz, d_bias)
 
         d_taps = (filters[0] * dz,) + _add_products(d_taps[:-1], filters[1:], dz, reach - 1)  # noqa: RUF005
         d_filters = _add_products(d_filters, taps, dz, tl.where((t >= start) & (t < stop), reach, -1))
         # The oldest tap has now had all its terms.
         oldest = row - (WIDTH - 1) * (heads * SIZE)
         tl.store(dx + oldest + channels, d_taps[WIDTH - 1], _when(t - (WIDTH - 1) >= start, live))
+    if bias is not None:
+        tl.store(bias_sums + index * (heads * SIZE) + channels, d_bias, live)
     for j in tl.static_range(WIDTH):
         tl.store(
             partial_sums + (index * WIDTH + WIDTH - 1 - j) * (heads * SIZE) + channels, d_filters[j], live
@@ -185,8 +202,9 @@ class ConvolutionCall:
     """One call's inputs as the kernels want them, and how they are shared out among programs."""
 
     def __init__(self, inputs: ConvInputs, options: ConvOptions) -> None:
-        (x, weight, cu_seqlens), unit_length = inputs, options.unit_length
+        (x, weight, cu_seqlens, bias), unit_length = inputs, options.unit_length
         self.x, self.weight, self.unit_length = pad_aligned(x), weight, unit_length
+        self.bias = None if bias is None else pad_aligned(bias)
         # Loaded across its last axis, the weight would make Triton lay every tile out one channel a thread.
         self.filters = pad_aligned(weight[:, 0].T)
         # Heads matter only to the unit length. Otherwise any even division of the channels will do.
@@ -203,7 +221,7 @@ class ConvolutionCall:
         return out
 
     def backward(self, d_out: Tensor) -> list[Tensor]:
-        """The gradients of x and the weight."""
+        """The gradients of x, the weight and any bias."""
         config = UNIT_CONVOLUTION_BACKWARD if self.unit_length else CONVOLUTION_BACKWARD
         channels, _, width = self.weight.shape
         spans = len(self.x) * self._parts(config)
@@ -211,8 +229,12 @@ class ConvolutionCall:
             torch.empty_like(self.x),
             self.x.new_empty(spans, width, channels, dtype=torch.float32),
         )
-        self._launch(conv_bwd, config, pad_aligned(d_out), dx, partial_sums)
-        return [dx, self.weight.new_empty(self.weight.shape).copy_(partial_sums.sum(0).T[:, None])]
+        bias_sums = None if self.bias is None else partial_sums.new_empty(spans, channels)
+        self._launch(conv_bwd, config, pad_aligned(d_out), dx, partial_sums, bias_sums)
+        gradients = [dx, self.weight.new_empty(self.weight.shape).copy_(partial_sums.sum(0).T[:, None])]
+        if self.bias is not None and bias_sums is not None:
+            gradients.append(bias_sums.sum(0).to(self.bias.dtype))
+        return gradients
 
     def _tiles(self, persistent: configs.PersistentConfig) -> int:
         return triton.cdiv(
@@ -225,7 +247,9 @@ class ConvolutionCall:
         room = configs.gpu_of(self.x.device).multiprocessors * persistent.resident
         return max(min(room // (batch * self._tiles(persistent)), length // _MIN_SPAN), 1)
 
-    def _launch(self, function: object, persistent: configs.PersistentConfig, *tensors: Tensor) -> None:
+    def _launch(
+        self, function: object, persistent: configs.PersistentConfig, *tensors: Tensor | None
+    ) -> None:
         config, tiling = head_tiling(persistent.config, self.size)
         config = fitted(configs.gpu_of(self.x.device), config, tiling["DIM"])
         (batch, length, *_), parts = self.x.shape, self._parts(persistent)
@@ -233,7 +257,8 @@ class ConvolutionCall:
             function,
             batch * parts * self._tiles(persistent),
             config,
-            *(self.x, self.filters, self.varlen, *tensors, length, len(self.weight) // self.size, parts),
+            *(self.x, self.filters, self.bias, self.varlen, *tensors),
+            *(length, len(self.weight) // self.size, parts),
             UNIT=self.unit_length,
             WIDTH=self.weight.shape[-1],
             LOOP_TILE=config.loop_tile,
