@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 import seqmix
+from benchmarks import qwen
 from seqmix.integrations.llama import load_llama
 from seqmix.layers import RoPEAttention, registry
 from tests.integrations.families import assert_close, gradients, make_stock, random_ids, transformers
@@ -284,3 +285,11 @@ def test_the_real_smollm2_generates_the_same():
     logits, text = model(ids).logits, model.generate(ids, max_new_tokens=4)
     torch.testing.assert_close(hf.swap_mixers(model)(ids).logits, logits, rtol=0, atol=1e-3)
     assert torch.equal(model.generate(ids, max_new_tokens=4), text)
+
+
+def test_the_benchmark_checks_a_side_before_it_times_it(monkeypatch):
+    make_stock("qwen3_5_text")  # which imports its code with no flash-linear-attention
+    assert qwen.training("swapped", qwen.TRIAL)["ms"] > 0
+    monkeypatch.setattr(qwen, "LIMIT", 0)
+    with pytest.raises(ValueError, match="the logits are off"):
+        qwen.generation("swapped", qwen.TRIAL)
