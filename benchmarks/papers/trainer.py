@@ -118,7 +118,7 @@ class Trainer:
         stride = -(-len(self.losses) // _CURVE_POINTS)
         if self._stream is not None:
             self._stream.synchronize()
-        model = partial(run.variant.logits, self.model)
+        model = partial(run.variant.logits, self.model.eval())
         validation = score(model, run.variant.validation, "validation", device, run.variant.taught)
         return {
             **environment(device),

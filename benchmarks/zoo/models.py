@@ -40,12 +40,15 @@ def make_model(name: str, shape: Shape) -> HybridLM:
 
 @torch.no_grad()
 def as_if_trained(module: nn.Module) -> nn.Module:
-    """In bf16, with weak decay, and with no weights at 0, where they would hide a fault."""
+    """In bf16, with weak decay, and with no weights at 0, where they would hide a fault.
+
+    It is in `eval()`, so that a random layer can be checked.
+    """
     for parameter in module.parameters():
         if not parameter.any():
             parameter.normal_(0, 0.02)
     set_decay(module, DECAY)
-    return module.to(DTYPE)
+    return module.to(DTYPE).eval()
 
 
 def in_float64(module: nn.Module) -> nn.Module:

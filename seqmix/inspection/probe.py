@@ -76,8 +76,10 @@ class Probe:
         return self._run({site: values})[0][..., : values.shape[-1]]
 
     def _run(self, replacements: Mapping[Site, Tensor]) -> tuple[Tensor, dict[Site, Tensor]]:
-        tap = _Tap(replacements)
-        mixed = self._mix(tap.passing(self._heads), cast(MixContext, _TappedContext(self._context, tap)))
+        tap, device = _Tap(replacements), next(iter(self._heads.values())).device
+        # A random `mix` must draw the same in every run.
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            mixed = self._mix(tap.passing(self._heads), cast(MixContext, _TappedContext(self._context, tap)))
         return mixed, tap.seen
 
 

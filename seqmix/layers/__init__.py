@@ -9,6 +9,7 @@ from seqmix.layers.base import SequenceMixer
 from seqmix.layers.cache import Cache
 from seqmix.layers.context import MixContext
 from seqmix.layers.delta import DeltaNet, DeltaProduct, GatedDeltaNet
+from seqmix.layers.fire import FIREAttention
 from seqmix.layers.gated_deltanet2 import GatedDeltaNet2
 from seqmix.layers.gla import GatedLinearAttention
 from seqmix.layers.kda import KimiDeltaAttention
@@ -17,15 +18,19 @@ from seqmix.layers.mla import LatentAttention
 from seqmix.layers.modules import ForgetProjection, RMSNorm, ShortConvolution
 from seqmix.layers.past import Past
 from seqmix.layers.path import PaTHAttention, PaTHFoXAttention
+from seqmix.layers.randpe import RandPEAttention
 from seqmix.layers.rotary import RotaryEmbedding
 from seqmix.layers.stream import StreamMixer
+from seqmix.layers.t5 import T5Attention
 from seqmix.layers.tape import TAPEAttention
+from seqmix.layers.xpos import XPosAttention
 
 __all__ = [
     "ALiBiAttention",
     "Cache",
     "DeltaNet",
     "DeltaProduct",
+    "FIREAttention",
     "FoXAttention",
     "ForgetProjection",
     "GatedDeltaNet",
@@ -40,11 +45,14 @@ __all__ = [
     "PaTHFoXAttention",
     "Past",
     "RMSNorm",
+    "RandPEAttention",
     "RoPEAttention",
     "RotaryEmbedding",
     "SequenceMixer",
     "ShortConvolution",
     "SoftmaxMixer",
     "StreamMixer",
+    "T5Attention",
     "TAPEAttention",
+    "XPosAttention",
 ]

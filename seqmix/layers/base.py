@@ -57,6 +57,9 @@ class SequenceMixer(nn.Module, ABC):
     #: A subclass that redefines `mix` starts at False.
     passes_states: ClassVar[bool] = False
 
+    #: Whether it draws random numbers in training. `check_layer` then compares results after `eval()`.
+    is_random: ClassVar[bool] = False
+
     #: False if a cached call reads values on the host, and so cannot be captured in a CUDA graph.
     capturable: ClassVar[bool] = True
 

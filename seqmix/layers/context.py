@@ -147,8 +147,8 @@ class MixContext:
         self._check_tokens("past", tensors)
         window = None if window is None else positive_int("window", window)
         if self._decode is not None:
-            return cached_past(self._decode, tensors, window, self.backend)
-        return tensors, past_of(self.positions, window, self.cu_seqlens, self.backend)
+            return cached_past(self._decode, tensors, window, self._attention_options({}))
+        return tensors, past_of(self.positions, window, self.cu_seqlens, self._attention_options({}))
 
     @property
     def positions(self) -> Tensor:

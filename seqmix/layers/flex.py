@@ -1,4 +1,4 @@
-"""Causal attention with a learned bias, on torch's FlexAttention."""
+"""Causal attention with a learned bias, or of a row's last tokens alone, on torch's FlexAttention."""
 
 import functools
 from collections.abc import Callable
@@ -21,15 +21,15 @@ _TILES = {
 }
 
 
-def applies(q: Tensor, k: Tensor, v: Tensor, backend: str) -> bool:
+def applies(q: Tensor, v: Tensor, backend: str) -> bool:
     """Its backward adds up the bias's gradient in no fixed order, so deterministic mode leaves it out."""
     return (
         q.is_cuda
         and backend in ("auto", "triton")
         and q.dtype != torch.float64
         and len(q) > 0
-        and MIN_TOKENS <= q.shape[1] == k.shape[1]
-        and all(16 <= x.shape[3] <= 256 for x in (k, v))
+        and q.shape[1] >= MIN_TOKENS
+        and all(16 <= x.shape[3] <= 256 for x in (q, v))
         and not torch.are_deterministic_algorithms_enabled()
     )
 
@@ -39,24 +39,27 @@ def attention(
     k: Tensor,
     v: Tensor,
     first: Tensor,
-    bias: Callable[..., Tensor],
+    bias: Callable[..., Tensor] | None,
     scale: float,
     sinks: Tensor | None,
     softcap: float | None,
 ) -> Tensor:
-    """Query `t` sees the keys from `first[t]`, which never falls, to itself."""
+    """The queries are the last tokens'. Query `t` sees from `first[t]`, which never falls, to itself."""
     from torch.nn.attention import flex_attention as flex  # It is slow to import.
+
+    start = first.new_full((), k.shape[1] - q.shape[1], dtype=torch.int32)  # An int would be compiled in.
 
     def score_mod(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         capped = score if softcap is None else softcap * torch.tanh(score / softcap)
-        return capped + bias(row, query, head, (query - key).clamp(min=0))
+        token = start + query
+        return capped if bias is None else capped + bias(row, token, head, (token - key).clamp(min=0))
 
     def mask_mod(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (key >= first[query])
+        return (key <= start + query) & (key >= first[query])
 
-    tokens = q.shape[1]
+    lengths = q.shape[1], k.shape[1]
     mask = flex.BlockMask.from_kv_blocks(
-        *_key_blocks(first), BLOCK_SIZE=_MASK_BLOCK, mask_mod=mask_mod, seq_lengths=(tokens, tokens)
+        *_key_blocks(first, k.shape[1]), BLOCK_SIZE=_MASK_BLOCK, mask_mod=mask_mod, seq_lengths=lengths
     )
     attend: Any = flex.flex_attention if torch.compiler.is_compiling() else _compiled
     out, extra = attend(
@@ -65,7 +68,7 @@ def attention(
         block_mask=mask,
         scale=scale,
         enable_gqa=True,
-        kernel_options=dict(_TILES),
+        kernel_options=None if bias is None else dict(_TILES),
         return_aux=flex.AuxRequest(lse=True),
     )
     if sinks is not None:
@@ -73,12 +76,12 @@ def attention(
     return out.transpose(1, 2)
 
 
-def _key_blocks(first: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _key_blocks(first: Tensor, keys: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each block of queries, the count and the list of key blocks that it sees in part, and in full."""
-    begin = torch.arange(0, len(first), _MASK_BLOCK, device=first.device)
-    end = (begin + _MASK_BLOCK).clamp(max=len(first))
-    touched = (begin <= begin[:, None]) & (end > first[begin, None])
-    full = (begin < begin[:, None]) & (begin >= first[end - 1, None])
+    query, key = (torch.arange(0, count, _MASK_BLOCK, device=first.device) for count in (len(first), keys))
+    last, start = (query + _MASK_BLOCK).clamp(max=len(first)) - 1, keys - len(first)
+    touched = (key <= start + last[:, None]) & (key + _MASK_BLOCK > first[query, None])
+    full = (key + _MASK_BLOCK <= start + query[:, None]) & (key >= first[last, None])
     blocks = [x[None, None].int() for x in (touched & ~full, full)]
     counts = [x.sum(3, dtype=torch.int32) for x in blocks]
     lists = [x.argsort(dim=3, descending=True, stable=True).int() for x in blocks]

@@ -8,6 +8,7 @@ Tokens lie in order along an axis of slots. New token ``t`` has the slot ``slots
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from seqmix import ops
 from seqmix.layers import flex
 from seqmix.layers.history import extend, keep
+from seqmix.layers.options import check_option_names
 from seqmix.layers.precision import no_autocast, upcast
 from seqmix.ops import rings
 from seqmix.ops.state import DecodeMetadata
@@ -39,7 +41,7 @@ class Past:
     is_empty: bool
     _window: int | None
     _cu_seqlens: Tensor | None
-    _backend: str
+    _defaults: dict[str, Any]  # the context's options for attention
 
     def attention(
         self,
@@ -49,14 +51,12 @@ class Past:
         *,
         bias: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
         start: int = 0,
-        scale: float | None = None,
-        sinks: Tensor | None = None,
-        softcap: float | None = None,
+        **options: Any,
     ) -> Tensor:
         """Return the softmax attention of new tokens over those that they see. Memory is linear in length.
 
-        If `is_empty` it runs on `ops.attention`, or with a bias on FlexAttention for rows of over 1024 tokens
-        on a GPU. Otherwise it takes 256 queries at a time in plain PyTorch.
+        If `is_empty` it runs on `ops.attention`, or with a `bias` or a `start` on FlexAttention, given a GPU
+        and over 1024 queries. Otherwise it takes 256 queries at a time in plain PyTorch.
 
         Args:
             q: `[batch, queries, heads, dim]`, of the new tokens from `start` on.
@@ -66,30 +66,27 @@ class Past:
                 broadcast, with `distance` below `S`. It may use pointwise functions and index other tensors,
                 but only once each if they need a gradient.
             start: The first of the new tokens that `q` holds.
-            scale: As for `ops.attention`.
-            sinks: As for `ops.attention`.
-            softcap: As for `ops.attention`.
+            options: `scale` and `softcap`, as for `ops.attention`. They default to a `SoftmaxMixer`'s own,
+                and its sinks apply too.
         """
+        check_option_names("Past.attention", options, ("scale", "softcap"))
         if not 0 <= start <= self.slots.shape[1] - q.shape[1]:
             raise ValueError(
                 f"q must lie in the call's {self.slots.shape[1]} tokens, got {q.shape[1]} from {start} on"
             )
-        scale, stop = q.shape[3] ** -0.5 if scale is None else scale, start + q.shape[1]
-        if self.is_empty and bias is None:
-            return ops.attention(
-                torch.cat([rings.new_ring(q, start), q], dim=1) if start else q,
-                *(x[:, :stop] for x in (k, v)),
-                scale=scale,
-                window=self._window,
-                cu_seqlens=None if self._cu_seqlens is None else self._cu_seqlens.clamp(max=stop),
-                sinks=sinks,
-                softcap=softcap,
-                backend=self._backend,
-            )[:, start:]
+        options, stop = self._defaults | options, start + q.shape[1]
+        if self.is_empty:
+            k, v = k[:, :stop], v[:, :stop]
+            if bias is None and start == 0:
+                bounds = None if self._cu_seqlens is None else self._cu_seqlens.clamp(max=stop)
+                return ops.attention(q, k, v, window=self._window, cu_seqlens=bounds, **options)
 
+        scale, sinks, softcap = (options.get(name) for name in ("scale", "sinks", "softcap"))
+        scale = q.shape[3] ** -0.5 if scale is None else scale
         with no_autocast(q.device):
-            if bias is not None and self.is_empty and flex.applies(q, k, v, self._backend):
-                return flex.attention(q, k, v, (self.slots - self.spans)[0], bias, scale, sinks, softcap)
+            if self.is_empty and flex.applies(q, v, options["backend"]):
+                first = (self.slots - self.spans)[0, start:stop]
+                return flex.attention(q, k, v, first, bias, scale, sinks, softcap)
             blocks = (q.shape[1] + BLOCK - 1) // BLOCK
             attend = functools.partial(self._attend, bias=bias, sinks=sinks, softcap=softcap)
             queries, keys, values = scale * upcast(q), upcast(k), upcast(v)
@@ -132,15 +129,17 @@ class Past:
         return torch.einsum("bhgts,bshd->bthgd", weights.unflatten(1, (v.shape[2], -1)), v).flatten(2, 3)
 
 
-def past_of(positions: Tensor, window: int | None, cu_seqlens: Tensor | None, backend: str) -> Past:
+def past_of(
+    positions: Tensor, window: int | None, cu_seqlens: Tensor | None, defaults: dict[str, Any]
+) -> Past:
     """For a call whose tokens, at `positions`, have none before them."""
     slots = torch.arange(positions.shape[1], device=positions.device)[None]
     spans = positions if window is None else positions.clamp(max=window - 1)
-    return Past(slots, spans, True, window, cu_seqlens, backend)
+    return Past(slots, spans, True, window, cu_seqlens, defaults)
 
 
 def cached_past(
-    decode: DecodeMetadata, tensors: Sequence[Tensor], window: int | None, backend: str
+    decode: DecodeMetadata, tensors: Sequence[Tensor], window: int | None, defaults: dict[str, Any]
 ) -> tuple[tuple[Tensor, ...], Past]:
     length, new_length = (seqlens[:, 0] for seqlens in decode.seqlens)
     token = torch.arange(decode.tokens, device=length.device)[None]
@@ -157,5 +156,5 @@ def cached_past(
             rings.write(ring, x, length, new_length)
         slots, spans = earlier + token, positions.clamp(max=window - 1)
     if decode.is_first:
-        return tuple(tensors), past_of(token, window, None, backend)
-    return joined, Past(slots, spans, False, window, None, backend)
+        return tuple(tensors), past_of(token, window, None, defaults)
+    return joined, Past(slots, spans, False, window, None, defaults)

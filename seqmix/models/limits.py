@@ -11,7 +11,8 @@ LIMITS = {
     "num_layers": MAX_LAYERS,
     **dict.fromkeys(("num_heads", "num_kv_heads", "num_v_heads", "num_steps"), 2**14),
     **dict.fromkeys(("head_dim", "head_v_dim", "conv_size", "w_rank"), 2**17),
-    **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "gate_rank"), 2**17),
+    **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "gate_rank", "num_buckets", "mlp_width"), 2**17),
+    "max_positions": 2**27,
 }
 
 

@@ -51,7 +51,10 @@ class Subject:
         return build(self._type, **options) if isinstance(self._type, str) else self._type(**options)
 
     def build(self, seed: int = 0, **options: Any) -> SequenceMixer:
-        """A seeded layer with weak decay. By default it is float64, where the laws hold to 1e-9."""
+        """A seeded layer with weak decay. By default it is float64, where the laws hold to 1e-9.
+
+        A random layer is in `eval()`, where two calls can be compared.
+        """
         with seeded(seed, torch.device("cpu")), torch.no_grad():
             layer = self.construct(**{"dtype": torch.float64, **self.known(backend="torch"), **options})
             for parameter in layer.parameters():
@@ -59,7 +62,7 @@ class Subject:
                 if parameter.ndim <= 1 or not parameter.any():
                     parameter.add_(0.2 * torch.randn_like(parameter))
         set_decay(layer, 0.01)
-        return layer.to(self.device)
+        return layer.to(self.device).train(not layer.is_random)
 
     def build_for_kernels(self, **options: Any) -> SequenceMixer:
         """A layer that a GPU runs on the kernels. All use one head size, since each costs a compilation."""

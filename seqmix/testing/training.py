@@ -1,5 +1,6 @@
 """The laws that other people's trainers rely on: gradients, modes, precision, compiling and initialising."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,15 +57,30 @@ def gradients(subject: Subject) -> None:
 
 
 def modes(subject: Subject) -> None:
-    """Activation checkpointing and `eval()` change neither the output nor the gradients."""
-    layer = subject.build()
+    """Activation checkpointing and `eval()` change neither the output nor the gradients.
+
+    With `is_random`, training follows torch's seed and stays causal, and `eval()` ends the randomness.
+    """
+    layer = subject.build().train()
     x, mask = padded_batch(layer)
-    expected = outcome(layer, x, attention_mask=mask)
+
+    def run(seed: int, call: Callable[..., Tensor] = layer, x: Tensor = x) -> Outcome:
+        with seeded(seed, subject.device):
+            return outcome(layer, x, call, attention_mask=mask)
+
+    expected = run(0)
     with case("checkpointing"):
-        again = outcome(layer, x, lambda x: checkpoint(layer, x, attention_mask=mask, use_reentrant=False))
-        assert_same(again, expected)
+        assert_same(run(0, functools.partial(checkpoint, layer, use_reentrant=False)), expected)
+    if layer.is_random:
+        require(not torch.equal(run(1)["output"], expected["output"]), "another seed gives the same output")
+        changed = x.clone()
+        changed[0, 10:], changed[1] = -x[0, 10:], -x[1]
+        with case("other later tokens and rows"):
+            early = ({"output": y["output"][0, :10]} for y in (run(0, x=changed), expected))
+            assert_same(next(early), next(early))
+        expected = run(0, layer.eval())
     with case("eval()"):
-        assert_same(outcome(layer.eval(), x, attention_mask=mask), expected)
+        assert_same(run(1, layer.eval()), expected)
 
 
 def precision(subject: Subject) -> None:

@@ -11,7 +11,7 @@ from seqmix.models.generation import GraphedStep
 from seqmix.ops.attn.kernels.decode.passes import TritonDecoder
 from seqmix.testing import accuracy
 from tests.cache.support import BUDGETS, Driver, kernel_layer
-from tests.layers.support import HIDDEN, every_type, noise
+from tests.layers.support import CORE, HIDDEN, every_type, noise, types_like
 
 HALF = torch.bfloat16 if torch.cuda.is_available() else torch.float16
 
@@ -23,7 +23,7 @@ def skip_ahead(driver, *counts):
     driver.layer.backend = "triton"
 
 
-@every_type
+@types_like(*CORE, slow=["mamba2"])
 def test_steps_across_a_fold(name, device):
     driver = Driver(kernel_layer(name, device, unusual=False, num_heads=1), 2, max_length=400)
     driver.feed_counts(2, 1)
@@ -50,7 +50,7 @@ def test_unmasked_steps_launch_a_fold_only_when_one_is_due(tokens, max_rollback,
         assert carry.call_count == 4
 
 
-@every_type
+@types_like(*CORE, slow=["mamba2"])
 def test_drafts_with_grouped_heads_and_a_window_that_has_gone_round(name, device):
     driver = Driver(kernel_layer(name, device, window=9), max_rollback=2)
     skip_ahead(driver, 256)

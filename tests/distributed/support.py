@@ -19,10 +19,10 @@ from torch.nn.parallel import DistributedDataParallel
 import seqmix
 from seqmix.cli import main
 from seqmix.distributed import context_parallel, tensor_parallel
-from tests.layers.support import assert_same, outcome, set_decay
+from tests.layers.support import CORE, assert_same, outcome, set_decay
 
 ALL_TYPES = list(seqmix.layer_types())
-EVERY_TYPE = [*ALL_TYPES, "tape"]  # a model's layers: the second tape reads the stream of the first
+EVERY_TYPE = [*CORE, "tape"]  # a model's layers: the second tape reads the stream of the first
 
 
 @functools.cache
@@ -41,6 +41,8 @@ def make_model(layers, heads=(4, 4), dtype=torch.float64, device="cpu", **option
     config = seqmix.HybridConfig(vocab_size=11, layer_types=list(layers), **sizes, **options)
     model = seqmix.HybridLM(config).to(device, dtype)
     set_decay(model, 0.01)
+    for block in model.layers:
+        block.mixer.train(not block.mixer.is_random)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if ".position_" in name and not parameter.any():  # At 0 they would hide a wrong side stream.

@@ -11,9 +11,9 @@ from seqmix.distributed import context_parallel
 from tests.distributed.support import ALL_TYPES, EVERY_TYPE, check_model, mesh_of, sliced_outcome
 from tests.layers.manual import manual
 from tests.layers.support import (
+    CORE,
     HIDDEN,
     assert_same,
-    every_type,
     known_options,
     make_layer,
     noise,
@@ -91,7 +91,7 @@ def test_a_model_of_every_type_equals_one_process(size, wrapper, context_size, g
     groups[size].run(check_model, EVERY_TYPE, wrapper, context_size)
 
 
-@every_type
+@types_like(*CORE, slow=["fire", "mamba2"])
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_mixed_precision_from_meta_with_recomputation(name, wrapper, groups):
     groups[2].run(check_model, [name], wrapper, bf16=True, meta=True, recompute=True)

@@ -30,6 +30,7 @@ from tests.distributed.support import (
 )
 from tests.layers.manual import manual
 from tests.layers.support import (
+    CORE,
     HIDDEN,
     assert_same,
     known_options,
@@ -143,7 +144,7 @@ def test_clipped_training_goes_on_from_a_checkpoint_of_another_layout(groups, tm
 
 
 def test_generation_with_a_cache_equals_one_process(groups):
-    groups[2].run(check_generation, ALL_TYPES)
+    groups[2].run(check_generation, [*CORE, "mla"])
 
 
 def check_chunked_loss():

@@ -177,7 +177,7 @@ def test_lora_reaches_every_layer_and_merges_to_the_same_logits(targets, tmp_pat
     assert [name for name, grad in trained.items() if grad is None] == []
     assert (out.logits - before).abs().max() > 0.1
     tuned.merge_and_unload().save_pretrained(tmp_path)
-    torch.testing.assert_close(HybridLM.load(tmp_path)(IDS), out.logits)
+    torch.testing.assert_close(HybridLM.load(tmp_path).eval()(IDS), out.logits)
 
 
 def test_an_adapter_on_the_output_layer_counts_in_the_loss_without_logits(monkeypatch):

@@ -23,7 +23,7 @@ DOCUMENTS = [random_ids(1, length, seed=length)[0].tolist() for length in (5, 1,
 def assert_same_model(wrapped, plain):
     assert wrapped.config._as_hybrid() == plain.config
     torch.testing.assert_close(wrapped.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    assert torch.equal(wrapped(IDS).logits, plain(IDS))
+    assert torch.equal(wrapped(IDS).logits, plain.eval()(IDS))
 
 
 def test_a_saved_model_of_every_type_loads_in_transformers(tmp_path):
@@ -233,6 +233,7 @@ def test_checkpointing_recomputes_blocks_and_keeps_the_gradients(reentrant, ever
     model, calls = make_model(",".join(seqmix.layer_types())).train(), []
 
     def gradients():
+        torch.manual_seed(0)
         model.zero_grad()
         model(IDS, labels=IDS).loss.backward()
         return {name: x.grad for name, x in model.named_parameters()}

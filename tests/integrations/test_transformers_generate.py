@@ -7,7 +7,7 @@ import torch
 
 from seqmix.layers import Cache
 from tests.integrations.support import make_model, random_ids, transformers
-from tests.layers.support import every_type
+from tests.layers.support import CORE, types_like
 
 pytestmark = pytest.mark.xdist_group("fla")
 
@@ -29,7 +29,7 @@ def generate(model, ids, mask=None, max_new_tokens=6, **keywords):
     return out.sequences, torch.stack(out.logits, dim=1)
 
 
-@every_type
+@types_like(*CORE)
 def test_beams_over_a_left_padded_batch(name):
     model = make_model(f"{name},{name}")
     beams = {"num_beams": 3, "num_return_sequences": 2}
@@ -73,7 +73,7 @@ def rollbacks(monkeypatch):
     return depths
 
 
-@every_type
+@types_like(*CORE, slow=["mla"])
 def test_assisted_decoding(name, rollbacks):
     model = make_model(f"{name},{name}")
     assistant = drafter(make_model(name, seed=1), 3)

@@ -12,17 +12,23 @@ __all__ = ["HIDDEN", "assert_same", "noise", "outcome", "set_decay"]
 every_type = pytest.mark.parametrize("name", seqmix.layer_types())
 
 
-def types_params(*chosen):
-    """Every type, for a costly test. The usual run on a CPU takes those `chosen`, and `-m slow` the others.
+# Short files on the parts that the core types use too. A CPU leaves them out of the costliest tests.
+DERIVED = ("fire", "gated_deltanet2", "gla", "mamba2", "mla", "randpe", "t5", "xpos")
+CORE = [name for name in seqmix.layer_types() if name not in DERIVED]
+
+
+def types_params(*chosen, slow=CORE):
+    """For a costly test. A GPU runs every type, the usual run on a CPU those `chosen`, and `-m slow` `slow`.
 
     Choose so that the others add no code that the test is about: `path_fox` runs all that `path` does.
     """
-    rest = () if torch.cuda.is_available() else pytest.mark.slow
-    return [pytest.param(name, marks=() if name in chosen else rest) for name in seqmix.layer_types()]
+    if torch.cuda.is_available():
+        return seqmix.layer_types()
+    return [*chosen, *(pytest.param(name, marks=pytest.mark.slow) for name in slow if name not in chosen)]
 
 
-def types_like(*chosen):
-    return pytest.mark.parametrize("name", types_params(*chosen))
+def types_like(*chosen, slow=CORE):
+    return pytest.mark.parametrize("name", types_params(*chosen, slow=slow))
 
 
 # Between them they use every op, with and without a gate, and every kind of cached state.
@@ -57,6 +63,12 @@ _UNUSUAL_OPTIONS = {
     "gate_bias": True,
     "gate_rank": 3,
     "gate_normalizer": 4.0,
+    "num_buckets": 7,
+    "max_distance": 20,
+    "mlp_width": 5,
+    "threshold": 9.0,
+    "scale_base": 8.0,
+    "max_positions": 30,
     "kv_lora_rank": 7,
     "q_lora_rank": 5,
     "rope_interleave": True,

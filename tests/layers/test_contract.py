@@ -27,6 +27,10 @@ def spoiled(change):
     return Broken
 
 
+def random(change):
+    return type("Broken", (spoiled(change),), {"is_random": True})
+
+
 class IgnoresBoundaries(DeltaNet):
     unpad = True
 
@@ -95,6 +99,10 @@ CountsFromTheCall = spoiled(lambda self, y: y + torch.arange(y.shape[1], device=
         ("gradients", LosesATapsGradient, "the gradient of q_conv1d.weight gives a slope"),
         ("gradients", UnusedParameter, "gain gets no gradient"),
         ("modes", spoiled(lambda self, y: y + self.training), r"with eval\(\)"),
+        ("modes", spoiled(lambda self, y: y + torch.rand(())), r"with eval\(\)"),
+        ("modes", random(lambda self, y: y + torch.rand(())), r"with eval\(\)"),
+        ("modes", random(lambda self, y: y), "another seed gives the same"),
+        ("modes", random(lambda self, y: y + self.training * torch.rand(()) * y.mean()), "later tokens"),
         ("precision", spoiled(lambda self, y: y + 300 - 300), "off by .* with autocast"),
         ("precision", spoiled(lambda self, y: y.half().to(y.dtype)), r"scaled by 2\^-27"),
         ("compilation", ReadsAValue, "Unsupported"),

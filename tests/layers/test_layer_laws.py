@@ -1,13 +1,17 @@
 """Every registered type under the public laws, and under more cases of them than `check_layer` tries."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seqmix import layer_types
 from seqmix.testing import LAWS, check_layer
 from seqmix.testing.sequences import check_masked, check_packed, check_reference
 from tests.layers.support import (
+    DERIVED,
     HIDDEN,
     assert_same,
     each_family,
@@ -30,17 +34,25 @@ STRAINS = {
 }
 
 
-@every_type
-@pytest.mark.parametrize("law", [law for law in LAWS if law != "compilation"])
+def law_cases():
+    """On a CPU the usual run gives a derived type its unusual options, and `-m slow` the rest."""
+    for name, law in itertools.product(layer_types(), LAWS):
+        choices = {"strained": known_options(name, STRAINS[law])} if law in STRAINS else {}
+        for label, options in (choices or {"default": {}, "unusual": unusual_options(name)}).items():
+            is_slow = name in DERIVED and label != "unusual" and not torch.cuda.is_available()
+            if law != "compilation":
+                marks = pytest.mark.slow if is_slow else ()
+                yield pytest.param(name, law, options, id=f"{law}-{name}-{label}", marks=marks)
+
+
+@pytest.mark.parametrize(("name", "law", "options"), [*law_cases()])
 @pytest.mark.filterwarnings("error:Mismatch dtype")
-def test_law(name, law, device):
-    choices = [known_options(name, STRAINS[law])] if law in STRAINS else [{}, unusual_options(name)]
-    for options in choices:
-        # The cache's laws run on the torch backend, which a GPU would only slow down.
-        check_layer(name, laws=law, device="cpu" if law.startswith("cache") else device, **options)
+def test_law(name, law, options, device):
+    # The cache's laws run on the torch backend, which a GPU would only slow down.
+    check_layer(name, laws=law, device="cpu" if law.startswith("cache") else device, **options)
 
 
-@types_like("path_fox", "tape", "delta_product")
+@types_like("path_fox", "tape", "delta_product", slow=layer_types())
 def test_compilation(name, device):
     """test_layer_training.py compiles the other types' own code too, without the ops'."""
     check_layer(name, laws="compilation", device=device, **known_options(name, {"forget_gate": True}))

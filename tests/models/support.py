@@ -30,7 +30,7 @@ def make_model(layer_types="gated_deltanet", hidden_size=16, vocab_size=11, **fi
 def assert_same_model(actual, expected):
     assert actual.config == expected.config
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
-    assert torch.equal(actual(IDS), expected(IDS))
+    assert torch.equal(actual.eval()(IDS), expected.eval()(IDS))
 
 
 class LogitRows(TorchDispatchMode):

@@ -11,18 +11,19 @@ from seqmix import HybridConfig, HybridLM
 from seqmix.layers import DeltaNet
 from seqmix.models.generation import Sampler
 from tests.cache.support import assert_untouched
+from tests.layers.support import CORE
 
 IDS = torch.randint(11, (3, 70), generator=torch.Generator().manual_seed(0))
 MASK = torch.stack([torch.arange(70) >= 9, torch.arange(70) < 58, torch.arange(70) % 9 == 4])
 
 
 def make_model(device="cpu"):
-    """One layer of each type: in float64, or on a GPU at the head size that the other tests compile."""
+    """One layer of each core type in float64, or on a GPU of each type at the other tests' head size."""
     torch.manual_seed(0)
-    types = seqmix.layer_types()
+    types = CORE if device == "cpu" else seqmix.layer_types()
     options = {} if device == "cpu" else {name: {"head_dim": 64} for name in types}
     sizes = {"vocab_size": 11, "hidden_size": 16, "num_heads": 2, "num_layers": len(types)}
-    model = HybridLM(HybridConfig(**sizes, layer_types=types, layer_options=options))
+    model = HybridLM(HybridConfig(**sizes, layer_types=types, layer_options=options)).eval()
     with torch.no_grad():
         model.embed_tokens.weight.mul_(0.05)  # so that the next token depends on more than the last one
     return model.double() if device == "cpu" else model.to(device)

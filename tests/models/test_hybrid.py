@@ -156,7 +156,7 @@ def test_model_follows_its_equations(mlp, norm):
 
 @every_type
 def test_packed_and_padded_documents_get_their_own_logits(name, device):
-    model = make_model(name, device)
+    model = make_model(name, device).eval()
     first, second = torch.randint(11, (1, 5), device=device), torch.randint(11, (1, 3), device=device)
     padding, zeros = torch.full((1, 2), -100, device=device), torch.zeros(1, 2, 11, device=device)
     packed = model(torch.cat([first, second, padding], 1), cu_seqlens=torch.tensor([0, 5, 8], device=device))
@@ -170,7 +170,7 @@ def test_a_model_compiles_as_one_graph(device):
     """That each type does so alone is a law of `check_layer`, so a CPU takes one, and one with a stream."""
     torch.compiler.reset()
     names = seqmix.layer_types() if device.type == "cuda" else ["nope", "tape"]
-    model = HybridLM(make_config(layer_types=names, num_layers=len(names), hidden_size=128)).to(device)
+    model = HybridLM(make_config(layer_types=names, num_layers=len(names), hidden_size=128)).to(device).eval()
     ids, bounds = torch.randint(11, (1, 20), device=device), torch.tensor([0, 7, 18], device=device)
     compiler = "inductor" if ids.is_cuda else "eager"  # on a CPU, Inductor takes minutes
     results = []
