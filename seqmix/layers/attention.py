@@ -49,7 +49,7 @@ class SoftmaxMixer(SequenceMixer):
         options: `head_dim` and `backend`, as for `SequenceMixer`.
     """
 
-    op_name = "attention"
+    op_name: ClassVar[str | None] = "attention"
     unpad = True
     shard_plan = (
         dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_gate_proj", "sinks"), "colwise")

@@ -1,5 +1,6 @@
 """A seqmix model under transformers: its folders, its forward pass and `Trainer`."""
 
+import copy
 import importlib
 import json
 import sys
@@ -23,7 +24,8 @@ DOCUMENTS = [random_ids(1, length, seed=length)[0].tolist() for length in (5, 1,
 def assert_same_model(wrapped, plain):
     assert wrapped.config._as_hybrid() == plain.config
     torch.testing.assert_close(wrapped.state_dict(), plain.state_dict(), rtol=0, atol=0)
-    assert torch.equal(wrapped(IDS).logits, plain.eval()(IDS))
+    # Loaded weights lie wherever the file has them, and BLAS rounds by alignment.
+    assert torch.equal(copy.deepcopy(wrapped)(IDS).logits, plain.eval()(IDS))
 
 
 def test_a_saved_model_of_every_type_loads_in_transformers(tmp_path):

@@ -1,5 +1,6 @@
 """`t5`, `fire`, `xpos` and `randpe` against their definitions, written out with a full matrix in float64."""
 
+import copy
 import math
 from fractions import Fraction
 
@@ -11,6 +12,7 @@ import seqmix
 from seqmix.layers import flex
 from seqmix.testing.accuracy import relative_error
 from seqmix.testing.driver import Driver
+from seqmix.testing.training import BF16_BUDGET
 from tests.layers.support import HIDDEN, assert_same, make_kernel_layer, make_layer, noise, outcome
 
 OPTIONS = {
@@ -177,10 +179,10 @@ def test_long_rows_train_on_flex_attention(name):
     actual = outcome(layer, x, cu_seqlens=bounds)
     # One head's logits in bf16 would take twice this.
     assert torch.cuda.max_memory_allocated() - before < 16384**2
-    shorter = outcome(layer, x[:, :1500])
-    layer.double()
-    assert_same(shorter, outcome(layer, x[:, :1500].double()), 5e-2)
-    assert_same(actual, outcome(layer, x.double(), cu_seqlens=bounds), 5e-2)
+    exact = copy.deepcopy(layer).double()
+    assert_same(actual, outcome(exact, x.double(), cu_seqlens=bounds), BF16_BUDGET)
+    if name == "t5":  # A second length compiles again, for any length.
+        assert_same(outcome(layer, x[:, :1500]), outcome(exact, x[:, :1500].double()), BF16_BUDGET)
 
 
 @pytest.mark.gpu
