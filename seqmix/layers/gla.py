@@ -60,7 +60,8 @@ class GatedLinearAttention(SequenceMixer):
         if num_heads % self.num_kv_heads:
             raise ValueError(f"num_kv_heads must divide num_heads={num_heads}, got {num_kv_heads}")
         self.head_v_dim = positive_int("head_v_dim", head_v_dim, default=self.head_dim)
-        self.conv_size, self.gate_normalizer = conv_size, positive_float("gate_normalizer", gate_normalizer)
+        self.conv_size = None if conv_size is None else positive_int("conv_size", conv_size)
+        self.gate_normalizer = positive_float("gate_normalizer", gate_normalizer)
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         query_size, out_size = num_heads * self.head_dim, num_heads * self.head_v_dim

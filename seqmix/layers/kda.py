@@ -68,10 +68,10 @@ class KimiDeltaAttention(DeltaNet):
         self._reset_gate()
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x, rate = autocast(x), upcast(self.A_log).exp()[:, None]
-        f = (upcast(self.f_proj(x)) + self.dt_bias).unflatten(-1, (-1, self.head_dim))
+        x, rate = autocast(x), upcast(self.A_log).exp().repeat_interleave(self.head_dim)
+        f = upcast(self.f_proj(x)) + self.dt_bias
         g = -rate * F.softplus(f) if self.max_decay is None else -self.max_decay * (rate * f).sigmoid()
-        return super().project_in(x, context) | {"g": g}
+        return super().project_in(x, context) | {"g": g.unflatten(-1, (-1, self.head_dim))}
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
         return self.o_proj(self.o_norm(mixed, backend=self.backend).flatten(-2) * self.g_proj(x).sigmoid())

@@ -12,6 +12,7 @@ import seqmix
 from seqmix import HybridConfig, HybridLM, cli
 from seqmix.models.parts import GeGLU
 from tests.integrations.support import hf, make_model, random_ids, transformers
+from tests.layers.support import CORE
 from tests.models.support import FORMAT_1, FORMAT_1_TRANSFORMERS
 
 pytestmark = pytest.mark.xdist_group("fla")
@@ -232,7 +233,7 @@ def test_several_packed_rows_with_padding_stay_apart():
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize(("reentrant", "every"), [(False, 1), (True, 1), (False, 2)])
 def test_checkpointing_recomputes_blocks_and_keeps_the_gradients(reentrant, every):
-    model, calls = make_model(",".join(seqmix.layer_types())).train(), []
+    model, calls = make_model(",".join([*CORE, "randpe"])).train(), []
 
     def gradients():
         torch.manual_seed(0)

@@ -31,7 +31,7 @@ from tests.layers.support import (
     "fox",
     "gated_deltanet",
     "delta_product",
-    slow=[*CORE, "fire", "xpos", "randpe"],
+    slow=[*CORE, "xpos"],
 )
 def test_new_lengths_do_not_keep_recompiling(name, device, monkeypatch):
     """This is about the layer's own code: the torch backend's graph follows its number of chunks."""
