@@ -5,12 +5,13 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
 from seqmix.models import HybridLM, generation
-from seqmix.training import loop
+from seqmix.training import loop, saved
 from seqmix.training.report import Report
 from seqmix.training.vocabulary import Vocabulary
 
@@ -48,7 +49,7 @@ class Console(Report):
 
 
 def print_continuation(
-    model: HybridLM,
+    model: saved.Model,
     vocabulary: Vocabulary,
     prompt: list[int],
     max_new_tokens: int,
@@ -67,7 +68,7 @@ def print_continuation(
 
 
 def _tokens(
-    model: HybridLM,
+    model: Any,
     prompt: list[int],
     max_new_tokens: int,
     sampler: generation.Sampler,
@@ -75,7 +76,8 @@ def _tokens(
 ) -> Iterator[int]:
     yield from prompt
     input_ids = torch.tensor([prompt], device=model.lm_head.weight.device)
-    for token in generation.generate_tokens(model, input_ids, None, max_new_tokens, sampler):
+    graphed = isinstance(model, HybridLM)  # Other people's experts may read values on the host.
+    for token in generation.generate_tokens(model, input_ids, None, max_new_tokens, sampler, None, graphed):
         if int(token) in ends:
             return
         yield int(token)

@@ -31,7 +31,7 @@ class Convert(RunFlags):
     """Convert a trained model's RoPE layers to PaTH, by training on --text."""
 
     model: Positional[ModelName]
-    """A seqmix folder, or a Llama, Mistral or Qwen3 model's name or folder."""
+    """A seqmix folder, or the name or folder of a transformers model that swap_mixers knows."""
     out: Folder
     """Where to save."""
     to: str = Settings.to

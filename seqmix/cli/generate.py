@@ -18,8 +18,8 @@ from seqmix.cli.flags import (
     default,
     within_memory,
 )
-from seqmix.models import HybridLM
 from seqmix.models.generation import Sampler
+from seqmix.training import saved
 from seqmix.training.devices import describe_backends, pick_device
 from seqmix.training.vocabulary import saved_vocabulary
 
@@ -55,7 +55,7 @@ class Generate:
         with blaming("sampling"):
             sampler = Sampler(self.temperature, self.top_k, self.top_p, generator)
         with blaming("DIR"):
-            model = HybridLM.load(self.folder)
+            model = saved.load(self.folder)
             describe_backends(model, target)
             vocabulary = saved_vocabulary(self.folder, model.config.vocab_size)
         with blaming("--prompt"):

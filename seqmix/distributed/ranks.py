@@ -1,7 +1,7 @@
 """The processes of one training run: how they meet, divide a batch, and hold the model."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -86,13 +86,17 @@ class Ranks:
         context_parallel(model, self.context_group)
         if not shard:
             return nn.parallel.DistributedDataParallel(model.to(self.device))
+        self.shard([*model.layers, model], compute_dtype)
+        return model
+
+    def shard(self, modules: Iterable[nn.Module], compute_dtype: torch.dtype) -> None:
+        """Make each of `modules`, inner ones first, a unit of FSDP2."""
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
         mesh = dist.device_mesh.init_device_mesh(self.device.type, (self.size,))
         policy = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32)
-        for module in (*model.layers, model):  # each moves to the device only as it is sharded
+        for module in modules:  # each moves to the device only as it is sharded
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-        return model
 
     def whole_weights(self, model: nn.Module) -> dict[str, Tensor]:
         """Return, to the leader, the plain `state_dict` of a model from `spread`."""

@@ -11,9 +11,6 @@ from seqmix.layers import RotaryEmbedding
 from seqmix.layers.options import positive_float
 from seqmix.models.pattern import LayerSpec
 
-#: The `model_type` in the config.json of a model whose mixers have been swapped.
-SWAPPED_TYPE = "seqmix_swapped"
-
 
 class Family(NamedTuple):
     """How a family's attention differs from Llama's. `import_layer` reads its other kinds of mixer.
@@ -92,9 +89,10 @@ def check_option(source: object, name: str, value: object, *allowed: object) -> 
 
 
 def check_fixed(source: object, config: Any, fixed: Mapping[str, object] = _FIXED) -> None:
-    """Raise unless each of the `fixed` options that `config` sets has its one value."""
+    """Raise unless each of the `fixed` options that the family reads has its one value."""
     for name, value in fixed.items():
-        if getattr(config, name, None) is not None:
+        is_read = name == "is_causal" or hasattr(type(config), name)  # Any family's masks heed the first.
+        if is_read and getattr(config, name, None) is not None:
             check_option(source, name, getattr(config, name), value)
 
 

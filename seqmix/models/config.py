@@ -13,6 +13,8 @@ from seqmix.models.specs import Spec, as_stored
 from seqmix.ops.checks import check_flag
 
 MODEL_TYPE = "seqmix"
+#: That of a transformers model whose mixers have been swapped.
+SWAPPED_TYPE = "seqmix_swapped"
 FORMAT_VERSION = 2
 
 _REQUIRED = ("vocab_size", "hidden_size", "num_heads", "num_layers", "intermediate_size", "norm_eps")

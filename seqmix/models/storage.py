@@ -25,7 +25,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from seqmix.models import remote_code
-from seqmix.models.config import MODEL_TYPE, HybridConfig
+from seqmix.models.config import MODEL_TYPE, SWAPPED_TYPE, HybridConfig
 from seqmix.models.rebuild import MISMATCH
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -43,6 +43,11 @@ def write_model(folder: Path, config: HybridConfig, tensors: Mapping[str, Tensor
     stored = config.to_dict() | remote_code.CLASS_KEYS
     for key in stored.keys() & {"dtype", "torch_dtype"}:  # transformers casts the weights to it
         stored[key] = str(tensors[_EMBEDDING].dtype).removeprefix("torch.")
+    write_files(folder, stored, tensors)
+
+
+def write_files(folder: Path, stored: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """`write_model`, from the contents of the two files."""
     # The lock lies elsewhere, because its file stays behind.
     lock = f"seqmix-{hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()}.lock"
     with FileLock(Path(tempfile.gettempdir(), lock)):
@@ -128,9 +133,9 @@ def holds_weights(folder: Path) -> bool:
 
 
 def holds_model(folder: Path) -> bool:
-    """Whether `folder` has the config of a seqmix model."""
+    """Whether `folder` has the config of a seqmix model, or of a transformers model with seqmix layers."""
     try:
-        return read_json(_current(folder, CONFIG)).get("model_type") == MODEL_TYPE
+        return read_stored(folder).get("model_type") in (MODEL_TYPE, SWAPPED_TYPE)
     except (OSError, ValueError):
         return False
 
@@ -144,6 +149,10 @@ def reading(path: Path) -> Iterator[None]:
         raise ValueError(f"cannot load {path}: it is damaged or not a safetensors file ({error})") from error
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise ValueError(f"cannot load {path}: {error}") from error
+
+
+def read_stored(folder: Path) -> dict[str, Any]:
+    return read_json(_current(folder, CONFIG))
 
 
 def read_config(folder: Path) -> HybridConfig:

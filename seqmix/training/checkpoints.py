@@ -20,7 +20,8 @@ from torch.optim import Optimizer
 
 from seqmix.distributed.ranks import Ranks
 from seqmix.layers.options import positive_int
-from seqmix.models import HybridConfig, HybridLM, storage
+from seqmix.models import storage
+from seqmix.training import saved
 
 FORMAT_VERSION = 1
 
@@ -87,10 +88,10 @@ class Checkpoint:
             )
 
     @cached_property
-    def config(self) -> HybridConfig:
+    def config(self) -> saved.Config:
         """Read only when it is needed, as another run's may name types that are not registered."""
         with storage.reading(self.path / _RECORD):
-            return HybridConfig.from_dict(self.stored_config)
+            return saved.config_from(self.stored_config)
 
     @property
     def command(self) -> str:
@@ -133,8 +134,8 @@ class Checkpoint:
         else:
             state.read(self.path, model, optimizer)
 
-    def to_model(self) -> HybridLM:
-        model = HybridLM(self.config)
+    def to_model(self) -> saved.Model:
+        model = saved.build(self.config)
         self.restore(model)
         return model
 

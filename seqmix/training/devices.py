@@ -2,9 +2,10 @@
 
 import psutil
 import torch
+from torch import nn
 
 from seqmix.layers import SequenceMixer
-from seqmix.models import HybridConfig, HybridLM
+from seqmix.models import HybridConfig
 from seqmix.models.loss import MAX_LOGITS
 from seqmix.training import loop
 
@@ -54,7 +55,7 @@ def check_training_fits(config: HybridConfig, device: torch.device, *, tokens: i
     check_memory(device, tokens * saved + 4 * logits, flags="--batch-size or --seq-len")
 
 
-def describe_backends(model: HybridLM, device: torch.device, dtype: torch.dtype | None = None) -> str:
+def describe_backends(model: nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> str:
     """Name the backend of each op, or raise `ValueError` if a layer insists on one that cannot run."""
     dtype = dtype or loop.compute_dtype(device)
     by_op = {

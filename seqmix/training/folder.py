@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 
 from seqmix.distributed.ranks import Ranks
 from seqmix.integrations.tokenizer import Tokenizer, holds_tokenizer, tokenizer_files
-from seqmix.models import HybridConfig, HybridLM, remote_code, storage
+from seqmix.models import remote_code, storage
+from seqmix.training import saved
 from seqmix.training.checkpoints import FOLDER, Checkpoint, file_digest, write_checkpoint
 from seqmix.training.vocabulary import Vocabulary
 
@@ -51,7 +52,7 @@ class RunFolder:
         model: nn.Module,
         optimizer: Optimizer,
         *,
-        config: HybridConfig,
+        config: saved.Config,
         settings: Mapping[str, Any],
         results: Mapping[str, float] | None = None,
     ) -> None:
@@ -73,7 +74,7 @@ class RunFolder:
 
         self.ranks.on_leader(save)
 
-    def save_model(self, config: HybridConfig, weights: Mapping[str, Tensor]) -> None:
+    def save_model(self, config: saved.Config, weights: Mapping[str, Tensor]) -> None:
         """Only the leader's `weights` are read."""
 
         def save() -> None:
@@ -82,7 +83,7 @@ class RunFolder:
                     f"a model was saved in {self.path} during this run, and is kept; "
                     f"get this run's with: seqmix export {self.path} --out DIR"
                 )
-            storage.write_model(self.path, config, weights)
+            saved.write(self.path, config, weights)
 
         self.ranks.on_leader(save)
 
@@ -134,9 +135,9 @@ def check_no_other_model(folder: Path, checkpoint: Checkpoint | None) -> None:
         raise FileExistsError(f"{folder} holds a model already, which is kept; {_WAY_OUT}")
     with suppress(OSError, ValueError):
         untyped = {"dtype": None, "torch_dtype": None}  # a save sets these keys from the weights
-        if storage.read_config(folder).to_dict() | untyped == checkpoint.config.to_dict() | untyped:
-            saved, own = HybridLM.load(folder).state_dict(), checkpoint.to_model().state_dict()
-            if all(x.dtype == own[name].dtype and torch.equal(x, own[name]) for name, x in saved.items()):
+        if saved.read_config(folder).to_dict() | untyped == checkpoint.config.to_dict() | untyped:
+            found, own = saved.load(folder).state_dict(), checkpoint.to_model().state_dict()
+            if all(x.dtype == own[name].dtype and torch.equal(x, own[name]) for name, x in found.items()):
                 return
     raise FileExistsError(
         f"{folder} holds a model that is not the one in {checkpoint.path}, and it is kept; "

@@ -60,3 +60,10 @@ class Report:
             self.say(
                 "resuming", f"after step {start.step:,}" if start else "no checkpoint yet, so from step 1"
             )
+
+
+class Silence(Report):
+    """The report of every rank but the leader."""
+
+    def say(self, label: str, value: str) -> None:
+        pass

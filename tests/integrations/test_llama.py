@@ -30,6 +30,9 @@ FAMILY = {
     },
     "mistral": {"model_type": "mistral", "sliding_window": 5},
     "qwen3": {"model_type": "qwen3", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "biased": {"attention_bias": True},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "smollm3": {"model_type": "smollm3", "no_rope_layers": [1, 0], "pad_token_id": 0},
 }
 
 
@@ -87,6 +90,18 @@ def test_every_spelling_of_rope_gives_transformers_logits(changes, tmp_path):
     assert_same_logits(load_llama(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
+@pytest.mark.parametrize("model_type", ["llama", "qwen2"])
+def test_keys_that_transformers_ignores_are_ignored(model_type, tmp_path):
+    save_llama(tmp_path, model_type)
+    ignored = {"rope_interleaved": True, "partial_rotary_factor": 0.5, "use_bidirectional_attention": True}
+    if model_type == "llama":
+        ignored |= {"layer_types": ["full_attention"] * 2, "sliding_window": 3}
+    else:
+        ignored |= {"mlp_bias": True, "attention_bias": False, "sliding_window": 3}
+    edit_config(tmp_path, **ignored)
+    assert_same_logits(load_llama(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
 def test_an_older_config_and_shards_load_in_any_dtype(tmp_path):
     theirs = save_llama(tmp_path / "new", **FAMILY["linear"])
     theirs.save_pretrained(tmp_path, max_shard_size="40KB")
@@ -115,13 +130,11 @@ def test_the_real_smollm2_matches_in_float32():
         ({"model_type": "gemma"}, "model_type='gemma'"),
         ({"model_type": "unheard_of"}, "model_type='unheard_of'"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"attention_bias": True}, "attention_bias=True"),
         ({"mlp_bias": True}, "mlp_bias=True"),
         ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
         ({"is_causal": False}, "is_causal=False"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config="),
-        ({"rope_interleaved": True}, "rope_interleaved=True"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ({"partial_rotary_factor": 0.5, "rope_parameters": YARN | {LENGTH: 16}}, "partial_rotary_factor=0.5"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
         (
             {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]},

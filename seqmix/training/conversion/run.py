@@ -10,22 +10,21 @@ from typing import Any
 
 import torch
 
-from seqmix.distributed.ranks import Ranks, is_launched
-from seqmix.integrations.llama import load_llama
-from seqmix.integrations.tokenizer import Tokenizer
+from seqmix.distributed.ranks import Ranks, is_launched, joined, own_device
 from seqmix.layers.options import positive_int
-from seqmix.models import HybridLM, storage
+from seqmix.models import HybridLM
 from seqmix.training import loop
 from seqmix.training.checkpoints import Checkpoint
 from seqmix.training.conversion.settings import DTYPES, choose_settings
-from seqmix.training.conversion.stages import Pair, freeze
-from seqmix.training.conversion.student import build_student, choose_layers
+from seqmix.training.conversion.stages import Pair
+from seqmix.training.conversion.student import build_student, choose_layers, load_teacher
 from seqmix.training.corpus import Corpus
 from seqmix.training.devices import check_memory, describe_backends, pick_device
 from seqmix.training.folder import RunFolder, claim
-from seqmix.training.report import Report
+from seqmix.training.report import Report, Silence
+from seqmix.training.saved import Model
 from seqmix.training.text import DEFAULT_FIELD, read_text, scratch_file
-from seqmix.training.vocabulary import Vocabulary, saved_vocabulary, tokenized
+from seqmix.training.vocabulary import tokenized
 
 _Path = str | os.PathLike[str]
 
@@ -41,12 +40,13 @@ class Conversion:
     """What `convert` returns.
 
     Attributes:
-        model: The converted model, in float32 on the device that it was trained on.
+        model: The converted model, in float32 on the device that it was trained on: a `HybridLM`, or a
+            swapped transformers model. Under a launcher it is sharded, so load `out` instead.
         perplexities: On the held-out text, of the `"teacher"`, of the student as `"copied"`, and after each
             of `"match"`, `"distil"` and `"train"` that had steps.
     """
 
-    model: HybridLM
+    model: Any
     perplexities: dict[str, float]
 
 
@@ -65,8 +65,10 @@ def convert(
 ) -> Conversion:
     """Convert a model's `rope` layers to PaTH. This is `seqmix convert`.
 
+    Under `torchrun` every process must call it, and FSDP2 shards the teacher and the student.
+
     Args:
-        model: A folder that `HybridLM.save` wrote, or a name or folder for `load_llama`.
+        model: A seqmix model's folder, or the name or folder of a model whose family `swap_mixers` knows.
         text: Files and folders to train on.
         out: The folder for the model, its tokenizer and the checkpoints.
         text_field: The field that holds the text in JSON and parquet records.
@@ -79,25 +81,25 @@ def convert(
             `batch_size`, `held_out`, `match_steps`, `distil_steps`, `train_steps`, `match_lr`, `distil_lr`,
             `train_lr`, `dtype` and `seed`.
     """
-    if is_launched() and int(os.environ["WORLD_SIZE"]) > 1:
-        raise ValueError("a conversion runs in one process; start it without torchrun")
-    ranks = Ranks(pick_device(None if device is None else str(device)))
-    chosen, out = choose_settings(ranks.device, settings), Path(out)
+    target = own_device(pick_device(None if device is None else str(device)))
+    processes = int(os.environ["WORLD_SIZE"]) if is_launched() else 1
+    chosen, out = choose_settings(target, settings, processes), Path(out)
     plans, dtype = chosen.plans(positive_int("checkpoint_every", checkpoint_every)), DTYPES[chosen.dtype]
     paths = [Path(path) for path in ([text] if isinstance(text, str | os.PathLike) else text)]
     if out.resolve() in [path.resolve() for path in paths if path.is_dir()]:
         raise ValueError(f"{out} cannot hold both the text and the model; choose another folder")
-    report = report or Report()
 
     with ExitStack() as stack:
+        ranks = stack.enter_context(joined(target, None)) if processes > 1 else Ranks(target)
+        report = (report or Report()) if ranks.is_leader else Silence()
         folder = stack.enter_context(claim(out, ranks, command="convert", resume=resume, overwrite=overwrite))
         copy, tokens = (stack.enter_context(scratch_file()) for _ in range(2))
         source = read_text(paths, copy, text_field, [out])
-        teacher, vocabulary = _load_teacher(model)
-        layers = choose_layers(teacher.config, chosen.layers)
+        teacher, vocabulary = load_teacher(model)
+        layers = choose_layers(teacher, chosen.layers)
         corpus = tokenized(copy, tokens, vocabulary, chosen.seq_len, max_held_out=chosen.held_out)
         # A converted layer saves at least its input, q and its output for the backward pass.
-        saved = 3 * dtype.itemsize * teacher.config.hidden_size * len(layers)
+        saved = 3 * dtype.itemsize * teacher.config.hidden_size * len(layers) // ranks.size
         check_memory(
             ranks.device, chosen.batch_size * chosen.seq_len * saved, flags="--batch-size or --seq-len"
         )
@@ -108,6 +110,8 @@ def convert(
         if folder.start:
             _check_same_run(folder.start, stored, plans, teacher, student, layers)
         stored["teacher"] = _teacher_digest(teacher, student.config.to_dict(), layers)
+        if not ranks.agree(stored):
+            raise ValueError("the ranks have different flags, text or models; give every machine the same")
         folder.save_vocabulary(vocabulary)
 
         report.text(source, corpus, "your text")
@@ -116,14 +120,14 @@ def convert(
         report.say("model", f"{model}, {converted}, {parameters:,} parameters")
         steps = ", ".join(f"{plan.steps:,} to {plan.name}" for plan in plans)
         report.say("plan", f"steps of {chosen.batch_size} x {corpus.seq_len} {corpus.unit}: {steps}")
-        report.machine(ranks, dtype, backends)
+        report.machine(ranks, dtype, backends, shard=ranks.is_grouped)
         report.output(folder, resume)
-        pair = Pair(freeze(teacher, dtype).to(ranks.device), student.to(ranks.device), layers)
+        pair = Pair.placed(teacher, student, layers, ranks, dtype)
         with folder.naming_what_is_kept("rate for that stage"):
             perplexities = _run_stages(pair, corpus, plans, folder, stored, report)
-        folder.save_model(student.config, student.requires_grad_().state_dict())
+        folder.save_model(student.config, ranks.whole_weights(student.requires_grad_()))
     report.say("saved", str(out))
-    return Conversion(student, perplexities)
+    return Conversion(student if isinstance(student, HybridLM) else student.pretrained, perplexities)
 
 
 def _run_stages(
@@ -138,7 +142,7 @@ def _run_stages(
     ranks, start = folder.ranks, folder.start
     results = dict(start.results if start else {})
 
-    def score(name: str, model: HybridLM, plan: loop.Plan | None = None, speed: float | None = None) -> None:
+    def score(name: str, model: Model, plan: loop.Plan | None = None, speed: float | None = None) -> None:
         if name not in results:
             loss = loop.held_out_loss(model, corpus, plans[0].batch_size, ranks, plans[0].dtype)
             results[name] = loop.perplexity(loss)
@@ -196,8 +200,8 @@ def _check_same_run(
     start: Checkpoint,
     settings: Mapping[str, Any],
     plans: Sequence[loop.Plan],
-    teacher: HybridLM,
-    student: HybridLM,
+    teacher: Model,
+    student: Model,
     layers: Sequence[int],
 ) -> None:
     """The steps and the rate of a stage that has not begun may differ from the stored ones."""
@@ -208,23 +212,15 @@ def _check_same_run(
     start.check_same_run({"teacher": is_alike and _teacher_digest(teacher, start.stored_config, layers)})
 
 
-def _load_teacher(source: _Path) -> tuple[HybridLM, Vocabulary]:
-    folder = Path(source)
-    if storage.holds_model(folder):
-        teacher = HybridLM.load(folder)
-        return teacher, saved_vocabulary(folder, teacher.config.vocab_size)
-    teacher = load_llama(source)
-    return teacher, Tokenizer(source, teacher.config.vocab_size)
-
-
-def _teacher_digest(teacher: HybridLM, student_config: Mapping[str, Any], layers: Sequence[int]) -> str:
+def _teacher_digest(teacher: Model, student_config: Mapping[str, Any], layers: Sequence[int]) -> str:
     """Of its config and weights.
 
     The config is spelt as the student's was when it was stored, so that a new key does not change the digest.
     """
     specs = list(student_config["mixer_types"])
     for index in layers:
-        specs[index] = {name: teacher.config.mixer_types[index][name] for name in _ROPE_OPTIONS}
+        spec = teacher.config.mixer_types[index]
+        specs[index] = {name: spec[name] for name in _ROPE_OPTIONS if name in spec}
     digest = hashlib.sha256(repr({**student_config, "mixer_types": specs}).encode())
     for tensor in teacher.state_dict().values():
         digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)

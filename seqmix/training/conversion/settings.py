@@ -82,9 +82,15 @@ def default_settings(device_type: str) -> Settings:
     return Settings(seq_len=256, batch_size=1, held_out=16384, distil_steps=500, dtype="float32")
 
 
-def choose_settings(device: torch.device, given: Mapping[str, Any]) -> Settings:
-    """Fill in the device's defaults for what is absent or None."""
+def choose_settings(device: torch.device, given: Mapping[str, Any], processes: int = 1) -> Settings:
+    """Fill in the device's defaults for what is absent or None. The default batch grows to fit the ranks."""
     check_option_names("convert", given, [field.name for field in fields(Settings)])
     chosen = {name: value for name, value in given.items() if value is not None}
     chosen["dtype"] = str(chosen.get("dtype", loop.compute_dtype(device))).removeprefix("torch.")
-    return replace(default_settings(device.type), **chosen)
+    usual = default_settings(device.type)
+    settings = replace(usual, **{"batch_size": usual.batch_size + -usual.batch_size % processes} | chosen)
+    if (rows := settings.batch_size) % processes:
+        raise ValueError(
+            f"--batch-size must be a multiple of the number of processes, {processes}, got {rows}"
+        )
+    return settings

@@ -1,98 +1,101 @@
-"""The student at the start: the teacher's weights, with reflections in place of rotations."""
+"""The teacher, and the student at the start: the same weights, with reflections in place of rotations."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from seqmix.layers import PaTHAttention, PaTHFoXAttention, RotaryEmbedding
-from seqmix.layers.options import whole_number
-from seqmix.layers.registry import type_options
-from seqmix.models import HybridConfig, HybridLM
-from seqmix.models.pattern import LayerSpec
-
-# Chosen by how closely three layers of SmolLM2-135M then learn to match their teachers.
-_BETA_BIAS = -1.5  # beta = 0.36
-_GATE_BIAS = 4.0  # a half-life of 38 tokens
-_FREQUENCY_POWER = 0.25
+from seqmix.integrations import llama, pretrained
+from seqmix.integrations.families import FAMILIES, check_fixed
+from seqmix.integrations.tokenizer import Tokenizer
+from seqmix.layers import LatentAttention, NoPEAttention, RoPEAttention, StreamMixer
+from seqmix.models import HybridLM, retyping, storage
+from seqmix.models.pattern import checked_indices
+from seqmix.training import saved
+from seqmix.training.vocabulary import Vocabulary, saved_vocabulary
 
 _NEW = ("w_proj", "w_conv1d", "bt_proj", "g_proj")
 
 
-def choose_layers(config: HybridConfig, wanted: Sequence[int] | None) -> list[int]:
-    """Return the indices to convert, in order: by default, of every `rope` layer."""
-    types = [spec["type"] for spec in config.mixer_types]
+def load_teacher(source: pretrained.Source) -> tuple[saved.Model, Vocabulary]:
+    """A `HybridLM` if its family can be one, and otherwise its own transformers model with swapped mixers."""
+    if storage.holds_model(Path(source)):
+        teacher = saved.load(Path(source))
+        return teacher, saved_vocabulary(Path(source), teacher.config.vocab_size)
+    config = pretrained.read_config(source, FAMILIES)
+    if config.model_type in llama.MODEL_TYPES:
+        teacher = llama.from_config(source, config, torch.float32)
+    else:
+        from seqmix.integrations.transformers import swap_mixers
+        from seqmix.integrations.transformers.swap.plain import SwappedLM
+
+        check_fixed(source, config)  # before any weights are fetched
+        teacher = SwappedLM(swap_mixers(pretrained.read_weights(source, config, torch.float32)))
+    return teacher, Tokenizer(source, teacher.config.vocab_size)
+
+
+def mixer_of(model: saved.Model, index: int) -> Any:
+    return model.layers[index].mixer if isinstance(model, HybridLM) else model.mixer(index)
+
+
+def choose_layers(teacher: saved.Model, wanted: Sequence[int] | None) -> list[int]:
+    """Return the indices to convert, in order. The default is every layer with RoPE and no side stream.
+
+    In a model that has none, it is every `nope` and `mla` layer.
+    """
+    types = [spec["type"] for spec in teacher.config.mixer_types]
+    mixers = {index: mixer_of(teacher, index) for index in range(len(types))}
+    ropes = [i for i, x in mixers.items() if isinstance(x, RoPEAttention) and not isinstance(x, StreamMixer)]
+    others = [i for i, x in mixers.items() if isinstance(x, NoPEAttention | LatentAttention)]
     if wanted is None:
-        if "rope" not in types:
+        if not (ropes or others):
             raise ValueError(f"the model has no rope layer to convert, only {', '.join(sorted(set(types)))}")
-        return [index for index, name in enumerate(types) if name == "rope"]
-    if isinstance(wanted, str) or not isinstance(wanted, Sequence) or not wanted:
-        raise ValueError(f"layers must be a list of one or more indices, got {wanted!r}")
-    for index in wanted:
-        if whole_number("each of layers", index) >= len(types):
-            raise ValueError(f"there is no layer {index}; the model has layers 0 to {len(types) - 1}")
-        if types[index] != "rope":
+        return ropes or others
+    for index in (chosen := checked_indices(wanted, len(types))):
+        if index not in ropes + others:
             raise ValueError(
-                f"layer {index} is a {types[index]} layer, and only rope layers can be converted"
+                f"layer {index} is a {types[index]} layer; only rope, nope and mla layers can be converted"
             )
-    return sorted(set(map(int, wanted)))
+    return chosen
 
 
-def build_student(teacher: HybridLM, to: str, layers: Sequence[int], seed: int) -> HybridLM:
+def build_student(teacher: saved.Model, to: str, layers: Sequence[int], seed: int) -> saved.Model:
     """Return a float32 copy of `teacher` on the CPU, whose `layers` are of type `to`."""
-    specs = teacher.config.mixer_types
-    converted = [_as_path(spec, to) if index in layers else spec for index, spec in enumerate(specs)]
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
-        student = HybridLM(replace(teacher.config, layer_types=converted, layer_options=None)).float()
-    weights = teacher.state_dict()
-    for index in layers:
-        for norm in ("q_norm", "k_norm") if specs[index]["qk_norm"] else ():
-            prefix = f"layers.{index}.mixer"
-            weights[f"{prefix}.maybe_{norm}.weight"] = weights.pop(f"{prefix}.{norm}.weight")
-        _start(student.get_submodule(f"layers.{index}.mixer"), specs[index])
-    student.load_state_dict(student.state_dict() | weights)
-    return student
+        if isinstance(teacher, HybridLM):
+            return _hybrid_student(teacher, to, layers)
+        from seqmix.integrations.transformers import swap_mixers
+
+        return type(teacher)(swap_mixers(copy.deepcopy(teacher.pretrained).float(), to, layers))
 
 
 def split_parameters(
-    student: HybridLM, layers: Sequence[int]
+    student: saved.Model, layers: Sequence[int]
 ) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
     """The parameters of the converted layers: those that were copied, and the new ones."""
     copied: list[nn.Parameter] = []
     new: list[nn.Parameter] = []
     for index in layers:
-        for name, parameter in student.get_submodule(f"layers.{index}.mixer").named_parameters():
+        for name, parameter in mixer_of(student, index).named_parameters():
             (new if name.startswith(_NEW) else copied).append(parameter)
     return copied, new
 
 
-def _as_path(rope: LayerSpec, to: str) -> LayerSpec:
-    shared = type_options(to)
-    return {name: value for name, value in rope.items() if name in shared} | {"type": to}
-
-
-@torch.no_grad()
-def _start(layer: nn.Module, rope: LayerSpec) -> None:
-    """Make the reflections scramble the channels that RoPE turns fast, and spare those that it turns slowly.
-
-    A channel's share of `w` sets how soon a key fades from it, as its frequency set how soon a key went out
-    of phase. The slow channels, by which the teacher finds distant tokens, keep their meaning.
-    """
-    assert isinstance(layer, PaTHAttention)
-    shares = _frequencies(rope, layer.head_dim) ** _FREQUENCY_POWER
-    layer.w_conv1d.weight.zero_()[:, 0, -1] = shares.repeat(layer.num_kv_heads)
-    layer.bt_proj.weight.zero_()
-    layer.bt_proj.bias.fill_(_BETA_BIAS)
-    if isinstance(layer, PaTHFoXAttention):
-        layer.g_proj.weight.zero_()
-        layer.g_proj.bias.fill_(_GATE_BIAS)
-
-
-def _frequencies(rope: LayerSpec, head_dim: int) -> Tensor:
-    """Of each channel, before any scaling. A channel that does not turn counts as the slowest."""
-    rotary = RotaryEmbedding(head_dim, rope_base=rope["rope_base"], rope_fraction=rope["rope_fraction"])
-    turning = rotary.frequencies(torch.device("cpu")).float().repeat(2)
-    return F.pad(turning, (0, head_dim - len(turning)), value=1 / rotary.base)
+def _hybrid_student(teacher: HybridLM, to: str, layers: Sequence[int]) -> HybridLM:
+    specs = list(teacher.config.mixer_types)
+    for index in layers:
+        specs[index] = retyping.retyped(mixer_of(teacher, index), specs[index], {"type": to})
+    student = HybridLM(replace(teacher.config, layer_types=specs, layer_options=None)).float()
+    converted = tuple(f"layers.{index}.mixer." for index in layers)
+    kept = {name: x for name, x in teacher.state_dict().items() if not name.startswith(converted)}
+    student.load_state_dict(student.state_dict() | kept)
+    for index in layers:
+        old, new = mixer_of(teacher, index), mixer_of(student, index)
+        retyping.start_like(new, old)
+        new.load_state_dict(retyping.fitting_weights(old, new), strict=False)
+    return student

@@ -15,11 +15,12 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from seqmix.integrations.families import FAMILIES, SWAPPED_TYPE, check_option
+from seqmix.integrations.families import FAMILIES, check_option
 from seqmix.integrations.transformers.cache import OwnCacheGeneration
 from seqmix.integrations.transformers.swap import blocks
 from seqmix.integrations.transformers.swap.decoder import NoRotation, SwappedDecoder
 from seqmix.models import rebuild, remote_code
+from seqmix.models.config import SWAPPED_TYPE
 from seqmix.models.pattern import LayerSpec, build_mixer, resolve_layers
 
 _PREFIX = "Swapped"
