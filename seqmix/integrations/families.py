@@ -22,6 +22,7 @@ class Family(NamedTuple):
         sliding: Which layers have the config's `sliding_window`. `"typed"` goes by its `layer_types`.
         rotates: Whether the layer with this config and index has RoPE.
         is_partial: Whether RoPE heeds `partial_rotary_factor`.
+        key_mapping: What `from_pretrained` needs to read the text model out of a checkpoint that sees images.
     """
 
     title: str
@@ -30,6 +31,7 @@ class Family(NamedTuple):
     sliding: Literal["none", "all", "typed"] = "none"
     rotates: Callable[[Any, int], object] = lambda config, index: True
     is_partial: bool = False
+    key_mapping: Mapping[str, str] | None = None
 
 
 _BIAS = {"bias": lambda config: bool(config.attention_bias)}
@@ -57,12 +59,15 @@ FAMILIES = {
     "olmo2": Family("OLMo 2", "Olmo2", _OLMO),
     "olmo3": Family("OLMo 3", "Olmo3", _OLMO, "typed"),
     "gemma2": Family("Gemma 2", "Gemma2", _GEMMA | _CAPPED, "typed"),
-    "gemma3_text": Family("Gemma 3", "Gemma3", _GEMMA | _CENTERED, "typed"),
+    "gemma3_text": Family(
+        "Gemma 3", "Gemma3", _GEMMA | _CENTERED, "typed", key_mapping={"^language_model.": ""}
+    ),
     "gpt_oss": Family("gpt-oss", "GptOss", _BIAS | {"sinks": True}, "typed"),
     "qwen3_next": Family("Qwen3-Next", "Qwen3Next", _GATED, is_partial=True),
     "qwen3_5_text": Family("Qwen3.5", "Qwen3_5", _GATED, is_partial=True),
     "qwen3_5_moe_text": Family("Qwen3.5 MoE", "Qwen3_5Moe", _GATED, is_partial=True),
     "olmo_hybrid": Family("OLMo-hybrid", "OlmoHybrid", _OLMO, rotates=_has_theta),
+    "kimi_linear": Family("Kimi Linear", "KimiLinear"),
 }
 
 # The only value of each option that seqmix layers reproduce.

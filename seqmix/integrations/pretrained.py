@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from seqmix.integrations.extras import import_transformers
-from seqmix.integrations.families import check_option
+from seqmix.integrations.families import FAMILIES, check_option
 from seqmix.models.limits import checked_size
 
 Source = str | os.PathLike[str]
 
+_FOR_IMAGES = ("vision_tower.", "multi_modal_projector.")
 _NOT_FOUND = "there is no folder {}, and no model of that name could be read from the Hugging Face Hub"
 
 
@@ -42,13 +43,19 @@ def read_config(source: Source, model_types: Collection[str]) -> Any:
 
 def read_weights(source: Source, config: Any, dtype: torch.dtype | str) -> Any:
     """The causal language model of `config`, with every tensor from `source`."""
+    keywords = {"output_loading_info": True, "ignore_mismatched_sizes": True}
     with explained(f"cannot load the weights of {source}"):
         loaded, notes = import_transformers().AutoModelForCausalLM.from_pretrained(
-            source, config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+            source,
+            config=config,
+            dtype=dtype,
+            key_mapping=FAMILIES[config.model_type].key_mapping,
+            **keywords,
         )
     # transformers only warns of these, and starts a missing tensor at random.
     faults = [f"{name} is missing" for name in sorted(notes["missing_keys"])]
-    faults += [f"{name} is not part of the model" for name in sorted(notes["unexpected_keys"])]
+    extra = [name for name in sorted(notes["unexpected_keys"]) if not name.startswith(_FOR_IMAGES)]
+    faults += [f"{name} is not part of the model" for name in extra]
     faults += [f"{name} has shape {list(shape)}" for name, shape, _ in sorted(notes["mismatched_keys"])]
     if faults:
         raise ValueError(f"the weights of {source} do not match its config: {'; '.join(faults[:5])}")

@@ -269,6 +269,22 @@ def _transformers_kda(module: Any, lower_bound: float | None) -> _Recipe:
     return _Recipe("kda", options, tensors)
 
 
+def _kimi_latent(module: Any) -> _Recipe:
+    _require(module, "attention_dropout", module.attention_dropout, 0)
+    options = {
+        "num_heads": module.num_heads,
+        "head_dim": module.qk_head_dim,
+        "head_v_dim": module.v_head_dim,
+        "rope_dim": module.qk_rope_head_dim,
+        "rope_base": None,
+        "kv_lora_rank": module.kv_lora_rank,
+        "q_lora_rank": module.q_lora_rank,
+        "bias": module.o_proj.bias is not None,
+        "norm_eps": module.kv_a_layernorm.variance_epsilon,
+    }
+    return _Recipe("mla", options, module.state_dict())
+
+
 def _split(tensors: Tensors, fused: str, groups: int = 1, **rows: int) -> None:
     """Replace the weight of `fused` by its parts. Each of its `groups` holds a slice of every part."""
     weight = tensors.pop(f"{fused}.weight", None)
@@ -299,6 +315,7 @@ _READERS: dict[str, Callable[[Any], _Recipe]] = {
     "transformers.Qwen3_5GatedDeltaNet": _qwen3_5,
     "transformers.Qwen3_5MoeGatedDeltaNet": _qwen3_5,
     "transformers.OlmoHybridGatedDeltaNet": _olmo_hybrid,
+    "transformers.KimiLinearAttention": _kimi_latent,
     "transformers.KimiLinearDeltaAttention": _kimi_linear,
     "transformers.Glm5NextTextLinearAttention": _kimi_linear,
     "transformers.BailingHybridDeltaAttention": _bailing_hybrid,

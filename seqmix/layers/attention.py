@@ -98,7 +98,7 @@ class SoftmaxMixer(SequenceMixer):
         self._bias, self._sinks = flag_or("bias", bias, "qkv"), flag("sinks", sinks)
         self._softcap, self._prune = checked_softcap(softcap), None if prune is None else flag("prune", prune)
         #: As they were given, for a layer of another type that takes this one's place.
-        self._shared_options = {
+        self._shared_options: dict[str, Any] = {
             **{"head_dim": options.get("head_dim"), "num_kv_heads": num_kv_heads, "head_v_dim": head_v_dim},
             **{"qk_norm": qk_norm, "zero_centered_norm": zero_centered_norm, "norm_eps": norm_eps},
             **{"window": window, "scale": scale, "bias": bias, "sinks": sinks, "softcap": softcap},
@@ -144,7 +144,7 @@ class SoftmaxMixer(SequenceMixer):
         return max(self.head_dim, self.head_v_dim)
 
     def _set_output_gate(self, output_gate: bool) -> None:
-        self._output_gate = flag("output_gate", output_gate)
+        self._output_gate = self._shared_options["output_gate"] = flag("output_gate", output_gate)
         if output_gate:
             sizes = self.hidden_size, self.o_proj.in_features
             setattr(self, self.gate_name, nn.Linear(*sizes, bias=bool(self._bias), **self.factory_kwargs()))

@@ -36,8 +36,8 @@ def test_two_ranks_convert_and_resume_as_one_process_does(family, groups, tmp_pa
     status, alone = convert(tmp_path, "alone", "--train-steps 2")
     assert status == 0, alone
     for flags in ("", "--train-steps 2 --resume"):
-        (status, printed), other = groups[2].run(convert, tmp_path, "shared", flags)
-        assert (status, other) == (0, (0, "")), printed
+        status, printed = groups[2].run(convert, tmp_path, "shared", flags)
+        assert status == 0, printed
     expected, found = (
         [float(x) for x in re.findall(r"perplexity ([\d.]+)", text.replace(",", ""))]
         for text in (alone, printed)
@@ -47,5 +47,5 @@ def test_two_ranks_convert_and_resume_as_one_process_does(family, groups, tmp_pa
         safetensors.torch.load_file(tmp_path / out / "model.safetensors") for out in ("shared", "alone")
     )
     torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
-    [(status, printed), _] = groups[2].run(convert, tmp_path, "odd", "--batch-size 3")
+    status, printed = groups[2].run(convert, tmp_path, "odd", "--batch-size 3")
     assert status == 1 and "multiple of the number of processes, 2, got 3" in printed

@@ -1,11 +1,11 @@
 """A small model of every family that `swap_mixers` knows, with each option in use and every weight moved."""
 
 import copy
-import importlib
-import sys
 
 import pytest
 import torch
+
+from tests.integrations.peers import modeling_module
 
 transformers = pytest.importorskip("transformers")
 
@@ -47,6 +47,13 @@ _HYBRID = _BIAS | {
     "linear_conv_kernel_dim": 3,
 }
 _PARTIAL = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}}
+_LATENT = {"kv_lora_rank": 12, "qk_rope_head_dim": 2, "qk_nope_head_dim": 6, "v_head_dim": 5}
+_KDA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_heads": 2,
+    "linear_head_dim": 8,
+    "num_key_value_heads": 4,
+}
 
 OPTIONS = {
     "llama": _BIAS | {"rope_parameters": _LLAMA3, "tie_word_embeddings": True},
@@ -65,15 +72,13 @@ OPTIONS = {
     "qwen3_5_text": _HYBRID | _PARTIAL,
     "qwen3_5_moe_text": _HYBRID | _SHARED | _PARTIAL,
     "olmo_hybrid": _HYBRID,
+    "kimi_linear": _BIAS | _LOCAL_EXPERTS | _LATENT | _KDA | {"moe_intermediate_size": 8},
 }
 
 
 def make_stock(family, auto_class="AutoModelForCausalLM", **changes):
-    """On transformers' plain PyTorch code, so flash-linear-attention is hidden while that is imported."""
-    name = family.removesuffix("_text")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "fla", None)
-        importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    """On transformers' plain PyTorch code."""
+    modeling_module(family.removesuffix("_text"))
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_SIZES | OPTIONS[family] | changes))
     torch.manual_seed(0)
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}

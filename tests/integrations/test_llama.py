@@ -58,7 +58,7 @@ def test_logits_match_before_and_after_a_save(name, tmp_path):
     theirs = save_llama(tmp_path / "theirs", **FAMILY[name])
     ours = load_llama(tmp_path / "theirs")
     assert_same_logits(ours, theirs)
-    assert (ours.lm_head.weight is ours.embed_tokens.weight) == (name == "tied")
+    assert (ours.lm_head.weight is ours.embed_tokens.weight) == (name in ("tied", "smollm3"))
     assert all(parameter.requires_grad for parameter in ours.parameters())
     ours.save(tmp_path / "ours")
     assert_same_logits(HybridLM.load(tmp_path / "ours"), theirs)

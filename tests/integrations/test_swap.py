@@ -13,7 +13,9 @@ import torch
 
 import seqmix
 from benchmarks import qwen
+from seqmix.integrations.families import FAMILIES
 from seqmix.integrations.llama import load_llama
+from seqmix.integrations.pretrained import read_config, read_weights
 from seqmix.layers import RoPEAttention, registry
 from tests.integrations.families import assert_close, gradients, make_stock, random_ids, transformers
 from tests.integrations.support import hf
@@ -152,6 +154,21 @@ def test_other_models_are_refused_by_name():
         hf.swap_mixers(gpt2)
     with pytest.raises(TypeError, match=r"must be a transformers model.*got Linear"):
         hf.swap_mixers(torch.nn.Linear(1, 1))
+
+
+def test_a_model_that_sees_images_is_refused_with_the_way_to_its_text_model(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = sizes | {"image_size": 4, "patch_size": 2}
+    config = transformers.Gemma3Config(
+        text_config=make_stock("gemma3_text").config.to_dict(), vision_config=vision, mm_tokens_per_image=1
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(config).eval()
+    with pytest.raises(ValueError, match="load its text model with") as refusal:
+        hf.swap_mixers(whole)
+    whole.save_pretrained(tmp_path)
+    advised = eval(f"transformers.{str(refusal.value).partition(' with ')[2]}", globals(), {"name": tmp_path})
+    for text in (advised, read_weights(tmp_path, read_config(tmp_path, FAMILIES), torch.float32)):
+        assert_close(hf.swap_mixers(text)(IDS).logits, whole(IDS).logits)
 
 
 def test_a_model_that_shares_the_config_stays_stock():

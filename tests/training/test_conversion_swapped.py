@@ -14,6 +14,7 @@ from seqmix.training.conversion import convert, run
 from seqmix.training.conversion.student import build_student, choose_layers
 from tests.integrations.families import make_stock, transformers
 from tests.integrations.llamas import LINE, VOCAB_SIZE, save_tokenizer
+from tests.integrations.support import hf  # noqa: F401  # which registers the Auto classes
 from tests.training.support import weights_file
 
 SHORT = {"device": "cpu", "seq_len": 12, "batch_size": 2, "held_out": 26, "match_steps": 1, "distil_steps": 1}
@@ -58,7 +59,8 @@ def test_it_resumes_exports_generates_and_converts_again(tmp_path, monkeypatch, 
     assert len({weights_file(tmp_path / name) for name in ("whole", "out", "exported")}) == 1
 
     tokenizer = transformers.AutoTokenizer.from_pretrained("exported")
-    ids = model.generate(torch.tensor([tokenizer.encode("the café")]), max_new_tokens=4)[0]
+    prompt = torch.tensor([tokenizer.encode("the café")])
+    ids = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=4)[0]
     capsys.readouterr()
     flags = ["--prompt=the café", "--temperature=0", "--max-new-tokens=4", "--device=cpu"]
     assert main(["generate", "exported", *flags]) == 0

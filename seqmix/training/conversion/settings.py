@@ -88,7 +88,8 @@ def choose_settings(device: torch.device, given: Mapping[str, Any], processes: i
     chosen = {name: value for name, value in given.items() if value is not None}
     chosen["dtype"] = str(chosen.get("dtype", loop.compute_dtype(device))).removeprefix("torch.")
     usual = default_settings(device.type)
-    settings = replace(usual, **{"batch_size": usual.batch_size + -usual.batch_size % processes} | chosen)
+    chosen.setdefault("batch_size", usual.batch_size + -usual.batch_size % processes)
+    settings = replace(usual, **chosen)
     if (rows := settings.batch_size) % processes:
         raise ValueError(
             f"--batch-size must be a multiple of the number of processes, {processes}, got {rows}"

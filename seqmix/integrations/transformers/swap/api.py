@@ -68,8 +68,12 @@ def _check_model(model: Any) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, with no adapter or wrapper, got {name}")
     if model.config.model_type not in FAMILIES and model.config.get_text_config().model_type in FAMILIES:
-        prefix = FAMILIES[model.config.get_text_config().model_type].prefix
-        raise ValueError(f"{name} reads more than text, which seqmix cannot; load it as {prefix}ForCausalLM")
+        family = FAMILIES[model.config.get_text_config().model_type]
+        mapping = f", key_mapping={family.key_mapping}" if family.key_mapping else ""
+        raise ValueError(
+            f"{name} reads more than text, which seqmix cannot reproduce; load its text model with "
+            f"{family.prefix}ForCausalLM.from_pretrained(name{mapping})"
+        )
     check_option(name, "model_type", model.config.model_type, *FAMILIES)
     check_fixed(name, model.config)
     if any(hasattr(x, "device_mesh") for x in model.parameters()):

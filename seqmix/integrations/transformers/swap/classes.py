@@ -25,6 +25,7 @@ from seqmix.models.pattern import LayerSpec, build_mixer, resolve_layers
 
 _PREFIX = "Swapped"
 _HEADS = ("ForCausalLM", "ForSequenceClassification", "ForTokenClassification")
+_BASES: dict[str, tuple[type, ...]] = {"": (SwappedDecoder,), "ForCausalLM": (OwnCacheGeneration,)}
 _SAVED = {
     "model_type": SWAPPED_TYPE,
     "auto_map": {"AutoConfig": "modeling_seqmix.SwappedConfig"},
@@ -157,8 +158,7 @@ def config_class(family: str) -> Any:
     stocks = stock_classes(family)
     config = _subclass(stocks[""].config_class, _Config)
     for head, stock in stocks.items():
-        bases = {"": [SwappedDecoder], "ForCausalLM": [OwnCacheGeneration]}.get(head, [])
-        model = _subclass(stock, Swapped, *bases, config_class=config, _stock=stock)
+        model = _subclass(stock, Swapped, *_BASES.get(head, ()), config_class=config, _stock=stock)
         getattr(transformers, f"AutoModel{head}").register(config, model, exist_ok=True)
     return config
 
