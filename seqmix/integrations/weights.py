@@ -35,7 +35,7 @@ def import_layer(module: nn.Module, *, backend: str = "auto") -> SequenceMixer:
         module: flash-linear-attention's `PaTHAttention`, `ForgettingAttention`, `DeltaNet`,
             `GatedDeltaNet`, `KimiDeltaAttention`, `GatedDeltaNet2`, `GatedLinearAttention` or `Mamba2`; or
             the recurrent layer of transformers' Qwen3-Next, Qwen3.5, OLMo-hybrid, Kimi Linear, Bailing
-            hybrid, GLM-5-Next or Mamba2.
+            hybrid, GLM-5-Next or Mamba2; or Kimi Linear's attention.
         backend: The new layer's backend.
     """
     source: Any = module

@@ -3,9 +3,11 @@
 import copy
 import gc
 import pickle
+import re
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -17,6 +19,7 @@ from seqmix.integrations.families import FAMILIES
 from seqmix.integrations.llama import load_llama
 from seqmix.integrations.pretrained import read_config, read_weights
 from seqmix.layers import RoPEAttention, registry
+from tests.integrations import llamas
 from tests.integrations.families import assert_close, gradients, make_stock, random_ids, transformers
 from tests.integrations.support import hf
 
@@ -250,6 +253,18 @@ def test_trainer_learns_on_packed_batches_and_resumes(tmp_path):
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4")
     for other in (resumed, saved):
         torch.testing.assert_close(other.state_dict(), model.state_dict())
+
+
+def test_the_manuals_first_example_runs_on_a_small_checkpoint(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "swapping.md").read_text(encoding="utf-8")
+    code = re.search(r"```py\n(.*?)```", page, re.S)[1]
+    monkeypatch.chdir(tmp_path)
+    make_stock("qwen3_5_text", vocab_size=llamas.VOCAB_SIZE).save_pretrained("Qwen/Qwen3.5-0.8B")
+    llamas.save_tokenizer("Qwen/Qwen3.5-0.8B")
+    Path("text.txt").write_text("the books\n" * 2)
+    exec(code.replace("max_steps=1000", "max_steps=1, use_cpu=True").replace("=40", "=2"), {})
+    assert "It was a" in capsys.readouterr().out
+    assert types_of(transformers.AutoModelForCausalLM.from_pretrained("hybrid")) == ["gated_deltanet", "path"]
 
 
 def test_a_stock_models_adapter_fits_and_a_new_types_adapter_names_no_stock_base(tmp_path):

@@ -8,6 +8,7 @@ import torch
 
 from seqmix.integrations.families import FAMILIES
 from seqmix.layers import SequenceMixer
+from tests.integrations import family_table
 from tests.integrations.families import assert_close, gradients, make_stock, random_ids, transformers
 from tests.integrations.support import hf
 
@@ -87,3 +88,7 @@ def test_path_saves_and_loads(family, tmp_path):
         torch.testing.assert_close(loaded(ids).logits, model(ids).logits)
     with pytest.raises(Exception, match="This model has seqmix layers"):
         type(pair(family)[0]).from_pretrained(tmp_path)
+
+
+def test_the_manuals_table_is_that_of_a_run_of_every_family():
+    assert family_table.PAGE.read_text() == family_table.table(lambda test: "passed")
