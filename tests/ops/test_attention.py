@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from seqmix.ops.attn import cudnn
 from seqmix.testing import accuracy
 from tests.ops.cases import ATTENTION, DEVICE, SOFTMAX, Case, boundaries, each_case
 
@@ -36,6 +37,31 @@ def test_auto_keeps_packed_input():
 @pytest.mark.usefixtures("nan_buffers")
 def test_auto_keeps_everything_when_results_must_repeat():
     assert not calls_sdpa()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "groups", "length"), [(128, 1, 1024), (64, 4, 333)])
+def test_sinks_on_cudnn_with_slices_and_compiled(size, groups, length):
+    case = Case(ATTENTION, "auto", DTYPE, (size, size), gated=False, bounded=False)
+    inputs = case.inputs(length, batch=2, heads=2, groups=groups)
+    inputs["sinks"] = torch.linspace(-2, 8, 2 * groups, device=DEVICE)
+    with mock.patch.object(cudnn, "forward", wraps=cudnn.forward) as forward:
+        case.check(inputs)
+        slices = torch.cat([inputs[name] for name in "qkv"], 2).split([2 * groups, 2, 2], 2)
+        case.check(inputs | dict(zip("qkv", slices, strict=True)))
+    assert forward.call_count == (2 if torch.cuda.get_device_capability()[0] == 9 else 0)
+    torch.compiler.reset()
+    expected, upstream = case.run(inputs)
+    compiled = torch.compile(case.forward, fullgraph=True, backend="aot_eager")
+    case.assert_close(accuracy.differentiate(compiled, inputs, upstream)[0], expected, upstream)
+
+
+def test_sdpa_reads_slices_of_a_fused_projection():
+    case = Case(ATTENTION, "auto", DTYPE, (64, 64), gated=False, bounded=False)
+    fused = torch.cat(list(case.inputs(70, batch=2, heads=2).values()), 2)
+    with mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as sdpa:
+        case.check(dict(zip("qkv", fused.chunk(3, 2), strict=True)))
+    assert sdpa.call_args.args[0].data_ptr() == fused.data_ptr()
 
 
 def test_autocast_does_not_narrow_sdpa():

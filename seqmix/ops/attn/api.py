@@ -109,9 +109,9 @@ def attention(
 
     The arguments and the result are those of `path_attention`.
 
-    With no option but ``scale``, ``backend="auto"`` calls torch's ``scaled_dot_product_attention`` if that
-    has a fused kernel for the input. Its backward may not repeat bit for bit, so it is left out under
-    ``torch.use_deterministic_algorithms(True)``.
+    With no option but ``scale`` and ``sinks``, ``backend="auto"`` calls the fused kernels of torch's
+    ``scaled_dot_product_attention`` if they apply. Their backward may not repeat bit for bit, so they are
+    left out under ``torch.use_deterministic_algorithms(True)``.
     """
     inputs = AttentionInputs(q, k, v, g=g)
     inputs, options = checked(

@@ -105,7 +105,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *unused
     return dict(zip(names, gradients, strict=True))
 
 
-def _flops(inputs: AttentionInputs, options: AttentionOptions, reflects: bool) -> int:
+def flops(inputs: AttentionInputs, options: AttentionOptions, reflects: bool) -> int:
     """Those of the visible pairs, and PaTH's in chunks of 64. A packed row counts as one document."""
     (batch, length, query_heads, size), (_, _, heads, value_size) = inputs.q.shape, inputs.v.shape
     reach = torch.sym_min(length, options.window or length)
@@ -116,5 +116,5 @@ def _flops(inputs: AttentionInputs, options: AttentionOptions, reflects: bool) -
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
-forward.register_flops(lambda inputs, options, _: _flops(inputs, options, inputs.w is not None))
-backward.register_flops(lambda inputs, options, reflects, *_: _flops(inputs, options, reflects), 2.5)
+forward.register_flops(lambda inputs, options, _: flops(inputs, options, inputs.w is not None))
+backward.register_flops(lambda inputs, options, reflects, *_: flops(inputs, options, reflects), 2.5)
