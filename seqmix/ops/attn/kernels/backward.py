@@ -200,7 +200,6 @@ def path_bwd_dkv(
     chunk, head = program(chunks)
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     row = token_row(head, chunk * CHUNK, length, heads)
-    values = load_strided(v, row, heads, token < length, V)
     norms = scaling.norms_of(scales, head, token, heads)
     inner, factor, boost = _factors(norms, scale, terms.softcap)
 
@@ -218,6 +217,7 @@ def path_bwd_dkv(
             last_end = tl.load(query_end + query_head * padded + chunk * CHUNK + CHUNK - 1)
             seen_until = tl.maximum(seen_until, tl.cdiv(last_end, CHUNK))
 
+    values = load_strided(v, row, heads, token < length, V)  # Any earlier, it makes the loop spill more.
     dk = tl.zeros([CHUNK, K], tl.float32)
     for depth in range(levels):
         level = levels - 1 - depth

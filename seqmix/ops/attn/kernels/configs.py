@@ -60,8 +60,11 @@ def path_configs(gpu: Gpu, formats: Formats) -> PathConfigs:
         # These are chosen by their spills, not by their speed.
         # 4 warps hold the sums for TAPE's wide values, but not for wide keys too.
         warps, stages = (4 if size <= 128 else 8, 2) if gpu.is_hopper else (8, 1)
+        # With 16 rows to a warp, a slice of a tile's columns is already in the right threads.
+        join = LaunchConfig(8, stages, 128 if gpu.is_hopper and size > 64 else 64, 32, ALL_REGISTERS)
         return PathConfigs(
-            *[LaunchConfig(warps, 1, 64, 32, ALL_REGISTERS)] * 7,
+            *[LaunchConfig(warps, registers=ALL_REGISTERS)] * 4,
+            *(join, join, LaunchConfig(4 if gpu.is_hopper else 8, registers=ALL_REGISTERS)),
             *[LaunchConfig(warps, stages, registers=ALL_REGISTERS)] * 3,
         )
     if not gpu.is_hopper:
@@ -84,7 +87,7 @@ def path_configs(gpu: Gpu, formats: Formats) -> PathConfigs:
         bwd_chunk=LaunchConfig(4),
         plain=LaunchConfig(4),
         fwd_join=LaunchConfig(size // 16, 1, size),
-        bwd_join=LaunchConfig(size // 16, 2, size, 64),
+        bwd_join=LaunchConfig(size // 16, 2, size, 64, 128),
         carry=LaunchConfig(4),
         fwd=LaunchConfig(4, 3, registers=None if wide else 168),
         bwd_dq=LaunchConfig(4, 3, registers=None if wide else 168),

@@ -19,7 +19,7 @@ from seqmix.ops.attn.kernels.configs import attention_formats, loads_dp_by_descr
 from seqmix.ops.attn.kernels.forward import LogitTerms, path_fwd
 from seqmix.ops.attn.kernels.gates import Gates, first_unpruned, gate_gradient, split_gates
 from seqmix.ops.attn.kernels.layout import Diagonal, Inputs, Tree, new_tree, padded_length, plan_for
-from seqmix.ops.attn.kernels.preprocess import Clean, attn_fwd_preprocess, path_bwd_preprocess
+from seqmix.ops.attn.kernels.preprocess import Clean, path_bwd_preprocess, path_fwd_preprocess
 from seqmix.ops.attn.kernels.reflections import Reflections, path_fwd_ut_transform
 from seqmix.ops.attn.kernels.tree import build_tree, leaf_gradients
 from seqmix.ops.kernels import configs
@@ -66,7 +66,7 @@ def new_saved(inputs: AttentionInputs, options: AttentionOptions, training: bool
     return Saved(
         q.new_empty(batch * q.shape[2], tokens[1], dtype=torch.float32),
         q.new_empty(batch if training else 0, length, q.shape[2], formats.value_size, dtype=torch.float32),
-        q.new_zeros(documents, batch * heads, scaling.COLUMNS.value, dtype=torch.float32),
+        q.new_empty(documents, batch * heads, scaling.COLUMNS.value, dtype=torch.float32),
         Reflections(
             q.new_empty(*tokens, formats.key_size, dtype=formats.bounded),
             q.new_empty(tokens, dtype=torch.float32),
@@ -98,16 +98,15 @@ class PathCall:
     def forward(self, training: bool) -> list[Tensor]:
         """The output, ``Saved``, and for a packed row the clean q, k and v that the backward must get."""
         plan, sizes, saved = self.plan, self.plan.sizes, new_saved(self.given, self.options, training)
-        scales, w, beta = scaling.Scales(saved.max_norm, self.seq_idx), self.given.w, self.given.beta
-        is_packed = self.seq_idx is not None
-        clean = Clean(*(x.new_empty(x.shape) for x in (self.q, self.k, self.v) if is_packed))
-        measured = self._inputs(), strided(self.v), scales, clean
+        scales = scaling.start_scales(saved.max_norm, None, self.seq_idx)
+        w, beta = self.given.w, self.given.beta
         if w is not None and beta is not None:
-            given = pad_aligned(w, plan.formats.key_size), pad_aligned(beta.float()), saved.reflections
-            arguments = *given, *measured, sizes.length, sizes.padded, sizes.heads, sizes.group
-            self._by_chunk(path_fwd_ut_transform, plan.configs.ut_transform, *arguments, V=self.v.shape[3])
-        else:
-            self._preprocess(attn_fwd_preprocess, *measured, K=plan.formats.key_size)
+            given = pad_aligned(w, plan.formats.key_size), pad_aligned(beta.float()), self.first
+            arguments = *given, scales, saved.reflections, sizes.length, sizes.padded, sizes.heads
+            self._by_chunk(path_fwd_ut_transform, plan.configs.ut_transform, *arguments)
+        clean = Clean(*(x.new_empty(x.shape) for x in (self.q, self.k, self.v) if self.seq_idx is not None))
+        measured = self._inputs(), strided(self.v), scales, clean
+        self._preprocess(path_fwd_preprocess, *measured, K=plan.formats.key_size)
         if clean.q is not None and clean.k is not None and clean.v is not None:
             self.q, self.k, self.v = clean.q, clean.k, clean.v
 
@@ -137,11 +136,8 @@ class PathCall:
         plan, sizes = self.plan, self.plan.sizes
         # A hook on saved tensors may have laid them out afresh.
         saved = Saved.unflatten([pad_aligned(x) for x in tensors])
-        lse, exact_out, scales = (
-            saved.lse,
-            saved.exact_out,
-            scaling.Scales(saved.max_norm.clone(), self.seq_idx),
-        )
+        lse, exact_out = saved.lse, saved.exact_out
+        scales = scaling.start_scales(torch.empty_like(saved.max_norm), saved.max_norm, self.seq_idx)
         d_out, delta = pad_aligned(d_out, plan.formats.value_size), torch.empty_like(lse)
         clean = None if self.seq_idx is None else torch.empty_like(d_out)
         d_lse = None if d_lse is None else pad_aligned(d_lse)
@@ -330,8 +326,8 @@ class PathCall:
         arguments, programs = (*tensors, length, padded, heads, group), plan.key_heads * padded // ROWS.tile
         launch(function, programs, ROWS, *arguments, V=plan.formats.value_size, TILE=ROWS.tile, **constants)
 
-    def _by_chunk(self, function: Any, config: LaunchConfig, *arguments: Any, **constants: Any) -> None:
-        self.plan.launch(function, self.plan.key_heads * self.plan.chunks, config, *arguments, **constants)
+    def _by_chunk(self, function: Any, config: LaunchConfig, *arguments: Any) -> None:
+        self.plan.launch(function, self.plan.key_heads * self.plan.chunks, config, *arguments)
 
     def _attend(
         self, function: Any, heads: int, config: LaunchConfig, *tensors: Any, **constants: Any

@@ -57,34 +57,8 @@ def _measure(
     return vectors
 
 
-@triton.jit
-def measure_inputs(
-    inputs: tl.tuple,
-    v: tl.tuple,
-    scales: tl.tuple,
-    clean: tl.tuple,
-    head: Scalar,
-    start: Scalar,
-    length: Scalar,
-    heads: Scalar,
-    group: Scalar,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """``TILE`` tokens of one key head. Only the backward needs the values' norms, if they need no copy."""
-    token, row = start + tl.arange(0, TILE), token_row(head, start, length, heads)
-    real, inside = real_tokens(inputs.first, start, length, TILE), token < length
-    norms = scaling.norms_of(scales, head, token, heads)
-    _measure(inputs.k, clean.k, norms, (row, heads, real, inside), scaling.K, K)
-    if clean.v is not None:
-        _measure(v, clean.v, norms, (row, heads, real, inside), scaling.V, V)
-    for member in range(group):
-        _measure(inputs.q, clean.q, norms, (row * group + member, heads * group, real, inside), scaling.Q, K)
-
-
 @kernel
-def attn_fwd_preprocess(
+def path_fwd_preprocess(
     inputs: tl.tuple,
     v: tl.tuple,
     scales: tl.tuple,
@@ -97,9 +71,16 @@ def attn_fwd_preprocess(
     V: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """For plain attention. PaTH's UT transform does the same while it waits on its products."""
+    """``TILE`` tokens of one key head. Only the backward needs the values' norms, if they need no copy."""
     tile, head = program(padded // TILE)
-    measure_inputs(inputs, v, scales, clean, head, tile * TILE, length, heads, group, K, V, TILE)
+    token, row = tile * TILE + tl.arange(0, TILE), token_row(head, tile * TILE, length, heads)
+    real, inside = real_tokens(inputs.first, tile * TILE, length, TILE), token < length
+    norms = scaling.norms_of(scales, head, token, heads)
+    _measure(inputs.k, clean.k, norms, (row, heads, real, inside), scaling.K, K)
+    if clean.v is not None:
+        _measure(v, clean.v, norms, (row, heads, real, inside), scaling.V, V)
+    for member in range(group):
+        _measure(inputs.q, clean.q, norms, (row * group + member, heads * group, real, inside), scaling.Q, K)
 
 
 @kernel

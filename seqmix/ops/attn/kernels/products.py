@@ -37,7 +37,7 @@ def times(x: Tile, p: Pointer, total: Tile, TRANSPOSED: tl.constexpr, PRECISION:
         result = _add_product(x, tl.trans(whole) if TRANSPOSED else whole, total, PRECISION)
     else:
         result = tl.zeros(x.shape, tl.float32) if total is None else total
-        for start in tl.range(0, K, SLICE, num_stages=1):
+        for start in tl.range(0, K, SLICE, num_stages=1 if p.dtype.element_ty == tl.float32 else 2):
             if TRANSPOSED:
                 rows = tl.trans(tl.load(cells(p + start, K, K, SLICE)))
             else:

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from seqmix.ops.attn.kernels import scaling
 from seqmix.ops.attn.kernels.layout import real_tokens, token_row
-from seqmix.ops.attn.kernels.preprocess import measure_inputs
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     Pointer,
@@ -23,7 +22,6 @@ from seqmix.ops.kernels.tiles import (
     downcast,
     load_rows,
     load_scalars,
-    prefetch_strided,
     program,
 )
 from seqmix.ops.kernels.ut_transform import direction_size, ut_transform
@@ -42,28 +40,21 @@ class Reflections(NamedTuple):
 def path_fwd_ut_transform(
     w: Pointer,
     beta: Pointer,
-    reflections: tl.tuple,
-    inputs: tl.tuple,
-    v: tl.tuple,
+    first: Pointer,
     scales: tl.tuple,
-    clean: tl.tuple,
+    reflections: tl.tuple,
     length: Scalar,
     padded: Scalar,
     heads: Scalar,
-    group: Scalar,
     K: tl.constexpr,
-    V: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """One chunk of one key head. It also measures q and k, whose loads the solve hides."""
     DTYPE: tl.constexpr = reflections.w.dtype.element_ty
     chunk, head = program(padded // CHUNK)
     index = head * (padded // CHUNK) + chunk
     row = token_row(head, chunk * CHUNK, length, heads)
-    real = real_tokens(inputs.first, chunk * CHUNK, length, CHUNK)
-    prefetch_strided(inputs.k, row, heads, real, K)
-    prefetch_strided(inputs.q, row * group, heads * group, real, K)
+    real = real_tokens(first, chunk * CHUNK, length, CHUNK)
     given = load_rows(w, row, heads, real, K).to(tl.float32)
     strength = load_scalars(beta, row, heads, real)
     square = tl.sum(given * given, 1)
@@ -84,6 +75,3 @@ def path_fwd_ut_transform(
     tl.store(reflections.beta + index * CHUNK + tl.arange(0, CHUNK), strength)
     tl.store(reflections.shrink + index * CHUNK + tl.arange(0, CHUNK), shrink)
     tl.store(block(reflections.inverses, index, CHUNK, CHUNK), ut_transform(gram, strength, DTYPE, PRECISION))
-    TILE: tl.constexpr = min(CHUNK, 32)
-    for start in range(chunk * CHUNK, (chunk + 1) * CHUNK, TILE):
-        measure_inputs(inputs, v, scales, clean, head, start, length, heads, group, K, V, TILE)

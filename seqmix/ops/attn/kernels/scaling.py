@@ -13,6 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from seqmix.ops.kernels.configs import VECTOR
+from seqmix.ops.kernels.launch import kernel, launch
 from seqmix.ops.kernels.tiles import LOG2_E, Pointer, Scalar, Tile, power_of_two
 
 # The columns of ``max_norm``. The first four are the norms of a document's longest vectors.
@@ -31,6 +33,21 @@ class Scales(NamedTuple):
 
     max_norm: Tensor  # [documents, B * H, COLUMNS]
     seq_idx: Tensor | None  # [padded] each token's document, in a packed row
+
+
+@kernel
+def path_start_scales(max_norm: Pointer, earlier: Pointer, count: Scalar, TILE: tl.constexpr) -> None:
+    cell = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    tl.store(max_norm + cell, 0.0 if earlier is None else tl.load(earlier + cell, cell < count), cell < count)
+
+
+def start_scales(max_norm: Tensor, earlier: Tensor | None, seq_idx: Tensor | None) -> Scales:
+    """Fill ``max_norm`` with zeros or the forward's. torch's own kernels would take the host far longer."""
+    count = max_norm.numel()
+    launch(
+        path_start_scales, triton.cdiv(count, VECTOR.tile), VECTOR, max_norm, earlier, count, TILE=VECTOR.tile
+    )
+    return Scales(max_norm, seq_idx)
 
 
 @triton.jit

@@ -189,6 +189,7 @@ def path_bwd_join(
     rows = tl.minimum(1 << level, chunks - other) * CHUNK
     sibling = product_at(tree.products, head, half ^ 1, level, chunks, K)
     d_up = d_above.products + (head * (halves // 2) + half // 2) * (K * K)
+    has_above = level < levels - 2  # The top level's halves have no product.
 
     total = tl.zeros([TILE, K], tl.float32)
     if half % 2 == 0:
@@ -201,7 +202,7 @@ def path_bwd_join(
             d_carried = d_above.queries + level_row(query_head, other, above, padded, levels, CHUNK) * K
             vectors = tree.queries + level_row(query_head, other, level, padded, levels, CHUNK) * K
             total = _add_outer(total, d_carried + corner, vectors, seeing, DTYPE, LOOP_TILE, PRECISION)
-        if half + 1 < halves:
+        if (half + 1 < halves) & has_above:
             total = times(tl.load(cells(d_up + corner * K, K, TILE, K)), sibling, total, True, PRECISION)
     else:
         above, carried = next_level(other, level + 1, chunks, levels, KEYS)
@@ -214,7 +215,9 @@ def path_bwd_join(
         total = _add_outer(
             total, vectors + corner, d_carried, tl.where(carried, rows, 0), DTYPE, LOOP_TILE, PRECISION
         )
-        total = _add_outer(total, sibling + corner, d_up, K, DTYPE, LOOP_TILE, PRECISION)
+        total = _add_outer(
+            total, sibling + corner, d_up, tl.where(has_above, K, 0), DTYPE, LOOP_TILE, PRECISION
+        )
     tl.store(cells(d_products + ((head * count + half) * K + corner) * K, K, TILE, K), total)
 
 
@@ -227,7 +230,9 @@ def leaf_gradients(
     """
     assert tree.products is not None
     sizes, size, config = plan.sizes, plan.formats.key_size, plan.configs.bwd_join
-    d_tree = d_tree._replace(products=d_tree.keys.new_zeros(plan.key_heads, 2, size, size))
+    if sizes.levels == 1:  # Nothing is carried.
+        return d_tree._replace(products=d_tree.keys.new_zeros(plan.key_heads, 2, size, size))
+    d_tree = d_tree._replace(products=d_tree.keys)  # a stand-in, which the first launch does not read
     for level in reversed(range(sizes.levels - 1)):
         halves, dtype = plan.chunks >> level, d_tree.keys.dtype
         if level == 0 and not is_kept and tree.products.itemsize == dtype.itemsize:
