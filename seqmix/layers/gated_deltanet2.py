@@ -72,4 +72,5 @@ class GatedDeltaNet2(DeltaNet):
         return context.linear_attention(q.to(v.dtype), k.to(v.dtype), v, g=g, erase=erase)
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
-        return self.o_proj(self.o_norm(mixed, backend=self.backend).flatten(-2) * self.g_proj(x).sigmoid())
+        gate = self.g_proj(x).unflatten(-1, (-1, self.head_v_dim))
+        return self.o_proj(self.o_norm(mixed, gate, sigmoid=True, backend=self.backend).flatten(-2))

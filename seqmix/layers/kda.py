@@ -74,7 +74,8 @@ class KimiDeltaAttention(DeltaNet):
         return super().project_in(x, context) | {"g": g.unflatten(-1, (-1, self.head_dim))}
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
-        return self.o_proj(self.o_norm(mixed, backend=self.backend).flatten(-2) * self.g_proj(x).sigmoid())
+        gate = self.g_proj(x).unflatten(-1, (-1, self.head_v_dim))
+        return self.o_proj(self.o_norm(mixed, gate, sigmoid=True, backend=self.backend).flatten(-2))
 
     def _reset_gate(self) -> None:
         init_decay(self.A_log, self.dt_bias)

@@ -83,9 +83,14 @@ class RMSNorm(nn.RMSNorm):
         """Return the factor on each channel."""
         return 1 + upcast(self.weight) if self.zero_centered else self.weight
 
-    def forward(self, x: Tensor, gate: Tensor | None = None, *, backend: str = "torch") -> Tensor:
-        """Return the norm of `x`, times `silu(gate)` if there is one. `"auto"` fuses the two on a GPU."""
-        return rms_norm(x, self.gain(), gate=gate, eps=self.eps, backend=backend)
+    def forward(
+        self, x: Tensor, gate: Tensor | None = None, *, sigmoid: bool = False, backend: str = "torch"
+    ) -> Tensor:
+        """Return the norm of `x`, times `silu(gate)` or, with `sigmoid`, `sigmoid(gate)` if there is a gate.
+
+        `backend="auto"` fuses the two on a GPU.
+        """
+        return rms_norm(x, self.gain(), gate=gate, sigmoid=sigmoid, eps=self.eps, backend=backend)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", zero_centered=True" if self.zero_centered else "")

@@ -113,10 +113,16 @@ def test_a_row_ends_at_the_end_token_and_the_batch_when_all_have():
     assert len(ended.sum(1).unique()) > 1
     assert torch.equal(sample(eos_token_id=5), free.masked_fill(ended, 5)[:, : (~ended).sum(1).max() + 1])
 
-    is_end = (free == 5) | (free == 2)
-    after = is_end.cumsum(1) > is_end
-    assert set(free[is_end & ~after].tolist()) == {2, 5}
-    assert torch.equal(sample(eos_token_id=[5, 2]), free.masked_fill(after, 5)[:, : (~after).sum(1).max()])
+    def after_end(other):
+        is_end = (free == 5) | (free == other)
+        after = is_end.cumsum(1) > is_end
+        return after, set(free[is_end & ~after].tolist())
+
+    other = next(token for token in range(11) if len(after_end(token)[1]) == 2)  # Each must end some row.
+    after = after_end(other)[0]
+    assert torch.equal(
+        sample(eos_token_id=[5, other]), free.masked_fill(after, 5)[:, : (~after).sum(1).max()]
+    )
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,10 @@ def test_convolution(shape, width, unit_length, dtype, cuts):
     check(CONVOLUTION, inputs, unit_length=unit_length, cu_seqlens=cuts and boundaries(*cuts))
 
 
+def test_norm_with_a_sigmoid_gate():
+    check(NORM, make(NORM, (1, 5, 2, 16), gated=True), sigmoid=True)
+
+
 def test_convolution_with_a_bias():
     inputs = make(CONVOLUTION, (1, 66, 1, 16)) | {"bias": torch.linspace(-1, 1, 16, device=DEVICE)}
     options = {"cu_seqlens": boundaries(0, 5, 60)}
@@ -140,7 +144,8 @@ def test_custom_ops_pass_opcheck_and_compile_to_one_graph(step):
     torch.compiler.reset()
     inputs = make(step, (1, 3, 1, 64), HALF, width=3, gated=step == NORM)
     options = {"eps": 0.1} if step == NORM else {"cu_seqlens": boundaries(0, 2), "unit_length": True}
-    arguments = (*(x.clone().requires_grad_() for x in inputs.values()), *options.values())
+    rest = (0.1, False) if step == NORM else (options["cu_seqlens"], None, True)
+    arguments = (*(x.clone().requires_grad_() for x in inputs.values()), *rest)
     assert set(torch.library.opcheck(getattr(torch.ops.seqmix, step), arguments).values()) == {"SUCCESS"}
 
     compiled = torch.compile(

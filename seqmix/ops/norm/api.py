@@ -8,12 +8,21 @@ from seqmix.ops.norm.arguments import NormInputs, NormOptions
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor, *, gate: Tensor | None = None, eps: float = 1e-5, backend: str = "auto"
+    x: Tensor,
+    weight: Tensor,
+    *,
+    gate: Tensor | None = None,
+    sigmoid: bool = False,
+    eps: float = 1e-5,
+    backend: str = "auto",
 ) -> Tensor:
-    """``x * rsqrt(mean x^2 + eps) * weight * silu(gate)`` over the last axis, in the dtype of ``x``."""
+    """``x * rsqrt(mean x^2 + eps) * weight * silu(gate)`` over the last axis, in the dtype of ``x``.
+
+    With ``sigmoid``, that takes the place of SiLU.
+    """
     if weight.shape != x.shape[-1:]:
         raise ValueError(f"weight must have the shape {list(x.shape[-1:])}, got {list(weight.shape)}")
     if gate is not None and gate.shape != x.shape:
         raise ValueError(f"gate must have the shape of x, {list(x.shape)}, got {list(gate.shape)}")
     run = op.forward if may_fuse(backend, x) else reference.rms_norm
-    return run(NormInputs(x, weight, gate), NormOptions(eps))
+    return run(NormInputs(x, weight, gate), NormOptions(eps, sigmoid))

@@ -13,3 +13,4 @@ class NormInputs(NamedTuple):
 
 class NormOptions(NamedTuple):
     eps: float
+    sigmoid: bool = False

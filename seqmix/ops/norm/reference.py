@@ -9,4 +9,4 @@ from seqmix.ops.norm.arguments import NormInputs, NormOptions
 def rms_norm(inputs: NormInputs, options: NormOptions) -> Tensor:
     x, weight, gate = inputs
     y = F.rms_norm(x, weight.shape, weight.to(x.dtype), options.eps).to(x.dtype)
-    return y if gate is None else y * F.silu(gate).to(x.dtype)
+    return y if gate is None else y * (gate.sigmoid() if options.sigmoid else F.silu(gate)).to(x.dtype)

@@ -2,7 +2,7 @@
 
     y = n * weight * silu(gate)        dx = (dn - n mean(dn * n)) rsqrt(mean x^2 + eps)
 
-Nothing is kept for the backward, which reads x anyway.
+The gate may pass a sigmoid instead. Nothing is kept for the backward, which reads x anyway.
 """
 
 import torch
@@ -36,6 +36,16 @@ def _normalize(x: Tile, eps: Scalar, SIZE: tl.constexpr) -> tl.tuple:
     return x * shrink, shrink
 
 
+@triton.jit
+def _activate(gate: Tile, SIGMOID: tl.constexpr) -> tl.tuple:
+    """The gate's factor and its slope."""
+    if SIGMOID:
+        opening = tl.sigmoid(gate)
+        return opening, opening * (1 - opening)
+    else:
+        return silu(gate)
+
+
 @kernel
 def rms_norm_fwd(
     x: Pointer,
@@ -44,6 +54,7 @@ def rms_norm_fwd(
     out: Pointer,
     eps: Scalar,
     heads: Scalar,
+    SIGMOID: tl.constexpr,
     SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -51,7 +62,7 @@ def rms_norm_fwd(
     cells, live = head_cells(tl.program_id(0).to(tl.int64) * HEADS, heads, SIZE, HEADS, DIM)
     values, factor = _load(x, cells, live), _load_weight(weight, SIZE, HEADS, DIM)
     if gate is not None:
-        factor *= silu(_load(gate, cells, live))[0]
+        factor *= _activate(_load(gate, cells, live), SIGMOID)[0]
     tl.store(out + cells, _normalize(values, eps, SIZE)[0] * factor, live)
 
 
@@ -66,6 +77,7 @@ def rms_norm_bwd(
     partial_sums: Pointer,
     eps: Scalar,
     heads: Scalar,
+    SIGMOID: tl.constexpr,
     SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -79,7 +91,7 @@ def rms_norm_bwd(
         normal, shrink = _normalize(_load(x, cells, live), eps, SIZE)
         dy = _load(d_out, cells, live)
         if gate is not None:
-            opening, slope = silu(_load(gate, cells, live))
+            opening, slope = _activate(_load(gate, cells, live), SIGMOID)
             tl.store(d_gate + cells, dy * normal * weights * slope, live)
             dy *= opening
         d_weights += dy * normal
@@ -95,7 +107,17 @@ def forward(inputs: NormInputs, options: NormOptions) -> Tensor:
     config, tiling = head_tiling(NORM, len(weight))
     heads, out = x.numel() // len(weight), x.new_empty(x.shape)
     programs = triton.cdiv(heads, tiling["HEADS"])
-    launch(rms_norm_fwd, programs, config, *_prepared(x, weight, gate), out, eps, heads, **tiling)
+    launch(
+        rms_norm_fwd,
+        programs,
+        config,
+        *_prepared(x, weight, gate),
+        out,
+        eps,
+        heads,
+        SIGMOID=options.sigmoid,
+        **tiling,
+    )
     return out
 
 
@@ -112,6 +134,7 @@ def backward(inputs: NormInputs, options: NormOptions, d_out: Tensor) -> list[Te
         programs,
         config,
         *(*_prepared(x, weight, gate, d_out), dx, d_gate, partial_sums, eps, heads),
+        SIGMOID=options.sigmoid,
         STAGES=config.stages,
         **tiling,
     )
