@@ -44,7 +44,7 @@ def tiny(pattern):
     )
 
 
-VARIED = ["*grouped", "path-*packed", "*window", "*pruned", "delta-*", "*k2v8", "gdn-*packed"]
+VARIED = ["*grouped", "path-*packed", "*window", "*pruned", "delta-*", "gdn-*k2v8", "gdn-*packed"]
 
 
 def test_rows_have_distinct_names_and_whole_documents():
@@ -120,10 +120,15 @@ def test_a_wrong_result_is_timed_only_for_a_peer(fault, caught, ours, monkeypatc
         ("*pruned", "parallel_path_attn"),
         ("delta-*", "chunk_delta_rule"),
         ("gdn-*packed", "chunk_gated_delta_rule"),
+        ("kda-*packed", "chunk_kda"),
+        ("gated_deltanet2-*", "gdn2.chunk_gdn2"),
+        ("gla-*", "chunk_gla"),
+        ("mamba2-*", "chunk_simple_gla"),
     ],
 )
 def test_fla_is_called_by_its_own_argument_names(pattern, function, monkeypatch):
-    fla_ops = pytest.importorskip("fla.ops")
+    module, _, function = f"fla.ops.{function}".rpartition(".")
+    fla_ops = pytest.importorskip(module)
     parameters = inspect.signature(getattr(fla_ops, function)).parameters
     received = {}
     monkeypatch.setattr(fla_ops, function, lambda **arguments: (received.update(arguments), None))
@@ -206,7 +211,7 @@ def test_each_claim_goes_to_one_taker(tmp_path):
 
 def test_the_command_records_a_failing_peer_and_goes_on(tmp_path, capsys):
     path = tmp_path / "run.json"
-    arguments = ["path-d64-1x*", "*k2v8", "--max-tokens", "64", "--device", "cpu", "--out", str(path)]
+    arguments = ["path-d64-1x*", "gdn-*k2v8", "--max-tokens", "64", "--device", "cpu", "--out", str(path)]
     # cuDNN cannot run on a CPU.
     assert main([*arguments, "--sides", "sdpa,seqmix-torch"]) == 0
     saved = results.load(path)

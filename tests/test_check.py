@@ -12,7 +12,7 @@ from seqmix.cli import check as command
 from seqmix.ops.attn import api as attn
 from seqmix.ops.conv import reference as convolution
 from seqmix.ops.linear import api as linear
-from seqmix.testing import cases
+from seqmix.testing import accuracy, cases
 
 QUICK = ["check", "--device", "cpu", "--dtype", "fp32", "--head-size", "8"]
 
@@ -30,9 +30,9 @@ def test_the_torch_backend_passes(capsys):
     assert cli.main(QUICK) == 0
     captured = capsys.readouterr()
     assert [(row[0], row[-1]) for row in table_rows(captured.out)] == [
-        (op, "ok") for op in cases.OPS for _ in range(2)
+        (op, "ok") for op in cases.OPS for _ in range(1 if op in accuracy.CHANNEL_GATED else 2)
     ]
-    assert "12/12" in captured.err
+    assert "17/17" in captured.err
 
 
 def test_a_slightly_wrong_gate_gradient_fails_only_the_gated_case(monkeypatch, capsys):
@@ -51,7 +51,7 @@ def test_a_slightly_wrong_gate_gradient_fails_only_the_gated_case(monkeypatch, c
 
 def test_nan_fails(monkeypatch, capsys):
     right = convolution._convolve
-    monkeypatch.setattr(convolution, "_convolve", lambda x, weight: right(x, weight) * torch.nan)
+    monkeypatch.setattr(convolution, "_convolve", lambda *tensors: right(*tensors) * torch.nan)
     assert cli.main([*QUICK, "--op", "short_convolution"]) == 1
     assert "out (dense) inf" in capsys.readouterr().out
 
@@ -113,7 +113,7 @@ def test_the_cores_are_counted_where_there_is_no_affinity(monkeypatch):
     ("arguments", "message"),
     [
         (["--device", "gpu"], "no device 'gpu'"),
-        (["--op", "path_attention", "--head-size", "256"], "128 for path_attention"),
+        (["--op", "path_attention", "--head-size", "512"], "256 for path_attention"),
         (["--head-size", "8", "--head-size", "1000000000"], "--head-size must be at most 4,096"),
         (["--device", "cpu", "--dtype", "tf32"], "tf32 needs"),
     ],
@@ -125,12 +125,12 @@ def test_an_impossible_choice_is_explained(arguments, message, capsys):
 
 def test_the_defaults_reach_every_format_and_the_split():
     configs = pytest.importorskip("seqmix.ops.kernels.configs")
-    from seqmix.ops.delta.kernels.split import part_count
+    from seqmix.ops.linear.kernels.split import part_count
 
     gpu = configs.gpu_of(torch.device("cpu"))
     chosen = cases.select(cases.OPS, list(cases.DTYPES), command.GPU_HEAD_SIZES)
-    for op in set(command.HEAD_LIMITS) & set(cases.OPS):
-        limit = command.HEAD_LIMITS[op]
+    for op in accuracy.MIXING_OPS:
+        limit = command.HEAD_LIMITS[accuracy.LINEAR_OPS.get(op, op)]
         padded = {
             configs.formats_for(gpu, torch.float16, size, size).key_size for size in range(1, limit + 1)
         }

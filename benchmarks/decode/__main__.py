@@ -29,7 +29,11 @@ def parts_of(shape: Shape) -> dict[str, Part]:
     for n in shape.contexts:
         for name, part in (("path-step", path.step), ("sdpa", path.sdpa), ("path-layer", path.whole_layer)):
             parts[f"{name}-{n}"] = partial(part, n)
-    parts |= {"delta-step": delta.step, "copy": delta.copy}
+    parts |= {
+        "delta-step": partial(delta.step, "delta_rule"),
+        "kda-step": partial(delta.step, "kda"),
+        "copy": delta.copy,
+    }
     parts |= {
         f"drift-{op}-{family}": partial(accuracy.measure, op, family)
         for op in ("path_attention", "delta_rule")

@@ -1,4 +1,4 @@
-"""The gated delta rule's step against a plain copy and the peer's recurrent kernel."""
+"""The steps of the gated delta rule and KDA, against a plain copy and the peer's recurrent kernel."""
 
 from functools import partial
 
@@ -17,9 +17,9 @@ LIMIT = 5e-3
 
 
 @torch.no_grad()
-def step(shape: Shape) -> Record:
+def step(op: str, shape: Shape) -> Record:
     """The kernel alone, as the peer's is timed, and with the counting of tokens that a model does once."""
-    device, x = torch.device(shape.device), _inputs(shape)
+    device, x = torch.device(shape.device), _inputs(op, shape)
     cached = CachedOp("delta_rule", shape.delta_batch, 2**20)
     out = [cached(cut(x, t, t + 1), normalize_qk=True) for t in range(CHECKED_STEPS)]
     error = checked(_error(out, x), LIMIT)
@@ -44,7 +44,7 @@ def fla_step(shape: Shape) -> Record:
     """In whichever layout of the state is faster."""
     from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
 
-    device, x, times = torch.device(shape.device), _inputs(shape), {}
+    device, x, times = torch.device(shape.device), _inputs("delta_rule", shape), {}
 
     def call(token: Tensors, state: Tensor, v_first: bool) -> tuple[Tensor, Tensor]:
         return fused_recurrent_gated_delta_rule(
@@ -82,14 +82,14 @@ def copy(shape: Shape) -> Record:
     }
 
 
-def _inputs(shape: Shape) -> Tensors:
+def _inputs(op: str, shape: Shape) -> Tensors:
     sizes = {
         "batch": shape.delta_batch,
         "heads": shape.heads,
         "key_size": shape.head_dim,
         "device": shape.device,
     }
-    return accuracy.make_inputs("delta_rule", length=CHECKED_STEPS, gated=True, dtype=torch.bfloat16, **sizes)
+    return accuracy.make_inputs(op, length=CHECKED_STEPS, gated=True, dtype=torch.bfloat16, **sizes)
 
 
 def _error(out: list[Tensor], x: Tensors) -> float:

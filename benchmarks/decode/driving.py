@@ -13,7 +13,7 @@ from benchmarks.harness import timing
 from benchmarks.harness.results import Record
 from seqmix.layers import Cache, MixContext
 from seqmix.models.generation import GraphedStep
-from seqmix.testing.accuracy import Tensors
+from seqmix.testing.accuracy import LINEAR_OPS, Tensors
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ def checked(error: float, limit: float) -> float:
 
 
 class CachedOp:
-    """An op with a cache of its own and no layer around it. `op` names a method of `MixContext`."""
+    """An op with a cache of its own and no layer around it. `op` is one of `accuracy.MIXING_OPS`."""
 
-    def __init__(self, op: str, batch: int, max_length: int | None = None) -> None:
-        self.op, self._owner = op, nn.Module()
-        self.cache = Cache(self._owner, batch, max_length=max_length)
+    def __init__(self, op: str, batch: int, max_length: int | None = None, max_rollback: int = 0) -> None:
+        self.op, self._owner = LINEAR_OPS.get(op, op), nn.Module()
+        self.cache = Cache(self._owner, batch, max_length=max_length, max_rollback=max_rollback)
 
     def __call__(self, inputs: Tensors, **options: Any) -> Tensor:
         return self.run(lambda context: getattr(context, self.op)(**inputs, **options), inputs["v"])

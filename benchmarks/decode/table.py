@@ -40,6 +40,7 @@ def _comparisons(run: Record) -> Iterator[tuple[str, float | None, str, float | 
         yield f"PaTH layer, graph, {n} tokens", figure(layer, "graph_us"), f"{peer}, eager", theirs, us
     yield "delta step", figure("delta-step", "us"), peer, figure("fla-delta-step", "us"), us
     yield "delta step, bandwidth", rate("delta-step"), "a copy", rate("copy"), "{:,.0f} GB/s"
+    yield "KDA step, bandwidth", rate("kda-step"), "a copy", rate("copy"), "{:,.0f} GB/s"
     for part in run["parts"]:
         if part.startswith("drift-"):
             _, op, family = part.split("-")

@@ -27,8 +27,8 @@ MARGIN = 1.5
 
 def limit(row: Row, name: str) -> float:
     """The largest error accepted in result `name`."""
-    budget = accuracy.budget(row.op, name, FAMILY[row.op], DTYPE, halve_beta=row.op == "delta_rule")
-    if row.op == "delta_rule":
+    budget = accuracy.budget(row.op, name, FAMILY[row.op], DTYPE, halve_beta=row.op in accuracy.LINEAR_OPS)
+    if row.op in accuracy.LINEAR_OPS:
         return MARGIN * budget
     # Each reflection between a key and its query adds its own rounding, and none is ever damped.
     reach = row.window or max(row.documents or (row.length,))

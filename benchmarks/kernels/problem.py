@@ -16,7 +16,7 @@ from seqmix.testing.accuracy import Tensors
 DTYPE = torch.bfloat16
 
 # Pure reflections never shrink a key, so a fault between distant tokens shows in PaTH's output.
-FAMILY = {"path_attention": "reflect", "delta_rule": "random"}
+FAMILY = {"path_attention": "reflect", **dict.fromkeys(accuracy.LINEAR_OPS, "random")}
 GATE_RATES = {"mixed": (1e-4, 1.0), "steep": (0.1, 0.1)}
 
 
@@ -39,12 +39,13 @@ class Problem:
             key_size=row.head_dim,
             gated=row.gate is not None,
             rates=GATE_RATES[row.gate or "mixed"],
-            halve_beta=row.op == "delta_rule",
+            halve_beta=row.op in accuracy.LINEAR_OPS,
             dtype=DTYPE,
             device=device,
         )
-        if row.op == "delta_rule":
+        if row.op in accuracy.LINEAR_OPS:
             inputs["q"] = F.normalize(inputs["q"].float(), dim=-1).to(DTYPE)
+        if row.op in ("delta_rule", "kda"):
             # A side that takes beta in 16 bits must get the same numbers.
             inputs["beta"] = inputs["beta"].to(DTYPE).float()
         cu_seqlens = None
@@ -52,6 +53,11 @@ class Problem:
             cu_seqlens = torch.tensor([0, *accumulate(row.documents)], dtype=torch.int32, device=device)
         generator = torch.Generator(device).manual_seed(1)
         shape = (row.batch, row.length, row.heads, row.head_dim)
+        if row.op == "gated_deltanet2":  # The peer takes the layer's two gates, so their products are timed.
+            del inputs["erase"]
+            inputs |= {
+                name: torch.rand(shape, generator=generator, dtype=DTYPE, device=device) for name in "bw"
+            }
         return cls(
             row, inputs, cu_seqlens, torch.randn(shape, generator=generator, dtype=DTYPE, device=device)
         )

@@ -9,6 +9,7 @@ CHANNELS = 2048
 DOCUMENTS = (333, 1715, 3001, 777, 2500, 4090, 1200, 2768) * 2
 
 PATH_GRID, PATH_FOX_GRID, PATH_VARIANTS, DELTA_GRID = "PaTH", "PaTH-FoX", "PaTH variants", "Delta rule"
+KDA_GRID, LINEAR_FORMS = "KDA", "Other recurrences"
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Row:
 
     name: str
     table: str
-    op: Literal["path_attention", "delta_rule"]
+    op: str  # "path_attention", or one of `accuracy.LINEAR_OPS`
     batch: int
     length: int
     head_dim: int
@@ -57,13 +58,13 @@ def _row(table: str, kind: str, head_dim: int, batch: int, length: int, suffix: 
     return Row(
         name=f"{kind}-d{head_dim}-{batch}x{length}{suffix}",
         table=table,
-        op="delta_rule" if table == DELTA_GRID else "path_attention",
+        op={DELTA_GRID: "delta_rule", KDA_GRID: kind, LINEAR_FORMS: kind}.get(table, "path_attention"),
         batch=batch,
         length=length,
         head_dim=head_dim,
         heads=heads,
         key_heads=heads,
-        gate="mixed" if kind in ("pathfox", "gdn") else None,
+        gate=None if kind in ("path", "delta") else "mixed",
     )
 
 
@@ -87,6 +88,13 @@ ROWS = (
     replace(_row(DELTA_GRID, "gdn", 128, 1, 32768, "-packed"), documents=DOCUMENTS),
     _row(DELTA_GRID, "gdn", 64, 8, 4096),
     _row(DELTA_GRID, "gdn", 256, 8, 4096),
+    _row(KDA_GRID, "kda", 128, 8, 4096),
+    replace(_row(KDA_GRID, "kda", 128, 1, 32768, "-k16v32"), key_heads=16, heads=32),
+    replace(_row(KDA_GRID, "kda", 128, 1, 32768, "-k2v8"), key_heads=2, heads=8),
+    replace(_row(KDA_GRID, "kda", 128, 1, 32768, "-packed"), documents=DOCUMENTS),
+    _row(KDA_GRID, "kda", 64, 8, 4096),
+    _row(KDA_GRID, "kda", 256, 8, 4096),
+    *(_row(LINEAR_FORMS, kind, 128, 8, 4096) for kind in ("gated_deltanet2", "gla", "mamba2")),
 )
 
 

@@ -44,9 +44,7 @@ class Suite:
     warm_up_processes: int = 16
 
 
-KERNELS = Suite(
-    "kernels", "the PaTH and delta rule ops", ROWS, tuple(SIDES), DEFAULT_SIDES, Problem.draw, Check
-)
+KERNELS = Suite("kernels", "the ops", ROWS, tuple(SIDES), DEFAULT_SIDES, Problem.draw, Check)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from pkgutil import resolve_name
 
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -9,7 +10,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.kernels.rows import Row
 from seqmix import ops
-from seqmix.testing.accuracy import Tensors
+from seqmix.testing.accuracy import LINEAR_OPS, Tensors
+
+# The function for each op, and the options that its layer passes.
+_FLA_CHUNKED = {
+    "kda": ("chunk_kda", {"state_v_first": True}),
+    "gated_deltanet2": ("gdn2.chunk_gdn2", {}),
+    "gla": ("chunk_gla", {"state_v_first": True}),
+    "mamba2": ("chunk_simple_gla", {"state_v_first": True}),
+}
 
 
 class Side(ABC):
@@ -42,8 +51,11 @@ class Seqmix(Side):
         self.uses_triton = backend == "triton"
 
     def forward(self, row: Row, inputs: Tensors, cu_seqlens: Tensor | None) -> Tensor:
-        if row.op == "delta_rule":
-            return ops.delta_rule(**inputs, cu_seqlens=cu_seqlens, backend=self.backend)[0]
+        if row.op == "gated_deltanet2":
+            q, k, v, g, b, w = (inputs[name] for name in "qkvgbw")
+            inputs = {"q": q, "k": k, "v": w * v, "g": g, "erase": b * k}
+        if row.op in LINEAR_OPS:
+            return getattr(ops, LINEAR_OPS[row.op])(**inputs, cu_seqlens=cu_seqlens, backend=self.backend)[0]
         return ops.path_attention(
             **inputs, window=row.window, prune=row.prune, cu_seqlens=cu_seqlens, backend=self.backend
         )
@@ -70,6 +82,9 @@ class Fla(Side):
 
         if row.op == "path_attention":
             return parallel_path_attn(**inputs, cu_seqlens=cu_seqlens)[0]
+        if row.op in _FLA_CHUNKED:
+            name, options = _FLA_CHUNKED[row.op]
+            return resolve_name(f"fla.ops.{name}")(**inputs, cu_seqlens=cu_seqlens, **options)[0]
         if not row.gate:
             return chunk_delta_rule(**inputs, cu_seqlens=cu_seqlens)[0]
         # Otherwise it hands the call to FlashQLA, which is a side of its own.

@@ -16,8 +16,7 @@ from seqmix.layers.slices import Slice
 from seqmix.ops.attn.state import cached_attention, cached_path_attention
 from seqmix.ops.conv.api import short_convolution
 from seqmix.ops.conv.state import cached_convolution
-from seqmix.ops.delta.state import cached_delta_rule
-from seqmix.ops.linear.state import cached_linear_attention
+from seqmix.ops.linear.state import cached_delta_rule, cached_linear_attention
 from seqmix.ops.state import DecodeMetadata
 from seqmix.ops.varlen import Varlen, varlen_of
 

@@ -2,7 +2,7 @@
 
     S_t = exp(g_t) (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t',    o_t = scale * S_t' q_t
 
-All three run on `ops.delta_rule`, in seqmix/ops/delta.
+All three run on `ops.delta_rule`, in seqmix/ops/linear.
 """
 
 from typing import Any

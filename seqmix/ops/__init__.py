@@ -10,11 +10,10 @@ Each op has a folder, read in this order:
     state.py        the op on a cache, if it looks along time
     kernels/        Triton; ``passes.py`` launches the forward and the backward
 
-The delta rule is a case of linear attention, and has only its arguments and faster kernels to itself.
+The delta rule is a case of linear attention, and shares its folder.
 """
 
 from seqmix.ops.attn.api import attention, path_attention
-from seqmix.ops.delta.api import delta_rule
-from seqmix.ops.linear.api import linear_attention
+from seqmix.ops.linear.api import delta_rule, linear_attention
 
 __all__ = ["attention", "delta_rule", "linear_attention", "path_attention"]

@@ -15,7 +15,7 @@ import torch
 from seqmix.ops.backends import HEAD_LIMITS
 from seqmix.testing import accuracy
 
-OPS = (*accuracy.OPS, *accuracy.LAYER_OPS)
+OPS = (*accuracy.MIXING_OPS, *accuracy.LAYER_OPS)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "tf32": torch.float32}
 
 
@@ -31,6 +31,7 @@ class Layout(NamedTuple):
     window: int | None = None
     halve_beta: bool = False
     normalize_qk: bool = False
+    mixed_gates: bool = False
     states: bool = False  # an initial state, and the final one in the loss
 
 
@@ -42,16 +43,19 @@ _SOFTMAX_LAYOUTS = (
     Layout("grouped, packed", 1100, groups=2, packed=True),
     Layout("window", 700, window=200),
 )
+_LINEAR_LAYOUTS = (
+    Layout("dense", 300, batch=2),
+    Layout("long", 1100, "random", halve_beta=True, normalize_qk=True),
+    Layout("long, states", 1100, halve_beta=True, states=True),
+    Layout(
+        "grouped, packed", 700, groups=2, packed=True, halve_beta=True, normalize_qk=True, mixed_gates=True
+    ),
+    Layout("packed, states", 300, packed=True, halve_beta=True, states=True),
+)
 LAYOUTS = {
     "path_attention": _SOFTMAX_LAYOUTS,
     "attention": _SOFTMAX_LAYOUTS,
-    "delta_rule": (
-        Layout("dense", 300, batch=2),
-        Layout("long", 1100, "random", halve_beta=True, normalize_qk=True),
-        Layout("long, states", 1100, halve_beta=True, states=True),
-        Layout("grouped, packed", 700, groups=2, packed=True, halve_beta=True, normalize_qk=True),
-        Layout("packed, states", 300, packed=True, halve_beta=True, states=True),
-    ),
+    **dict.fromkeys(accuracy.LINEAR_OPS, _LINEAR_LAYOUTS),
     "short_convolution": _LAYER_OP_LAYOUTS,
     "rms_norm": _LAYER_OP_LAYOUTS[:1],
     "rotation": _LAYER_OP_LAYOUTS[:1],
@@ -131,6 +135,7 @@ class Case:
             key_size=self.key_size,
             value_size=self.value_size,
             gated=self.extra,
+            mixed_gates=layout.mixed_gates,
             halve_beta=layout.halve_beta,
             **like,
         )
@@ -152,10 +157,11 @@ class Case:
         by_op: dict[str, dict[str, Any]] = {
             "path_attention": {"window": layout.window},
             "attention": {"window": layout.window},
-            "delta_rule": {"normalize_qk": layout.normalize_qk, "output_final_state": layout.states},
             "short_convolution": {"unit_length": self.extra},
         }
         options = by_op.get(self.op, {})
+        if self.op in accuracy.LINEAR_OPS:
+            options = {"normalize_qk": layout.normalize_qk, "output_final_state": layout.states}
         if layout.packed:
             options["cu_seqlens"] = torch.tensor(_boundaries(layout.length), dtype=torch.int32, device=device)
         return options
@@ -165,14 +171,16 @@ def select(ops: Sequence[str], precisions: Sequence[str], head_sizes: Sequence[i
     """Every combination that the kernels cover, with K and V each taken from ``head_sizes``."""
     cases = []
     for op, precision in product(ops, precisions):
-        if op in accuracy.OPS:
-            covered = [size for size in head_sizes if size <= HEAD_LIMITS[op]]
+        if op in accuracy.MIXING_OPS:
+            covered = [size for size in head_sizes if size <= HEAD_LIMITS[accuracy.LINEAR_OPS.get(op, op)]]
             pairs = list(product(covered, covered))
         else:
             # With no matrix product in them, tf32 would only repeat fp32.
             sizes = [size for size in head_sizes if size > 1 or op != "rotation"]
             pairs = [] if precision == "tf32" else [(size, size) for size in sizes]
-        cases += [Case(op, precision, *pair, extra) for pair in pairs for extra in (False, True)]
+        # Without a gate, kda is delta_rule and gla is mamba2, and gated_deltanet2 takes the same kernels.
+        extras = (True,) if op in accuracy.CHANNEL_GATED else (False, True)
+        cases += [Case(op, precision, *pair, extra) for pair in pairs for extra in extras]
     return list(dict.fromkeys(cases))
 
 

@@ -33,7 +33,11 @@ def test_a_trial_run_becomes_a_table(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("op", "part"), [("path_attention", lambda shape: path.step(128, shape)), ("delta_rule", delta.step)]
+    ("op", "part"),
+    [
+        ("path_attention", lambda shape: path.step(128, shape)),
+        ("delta_rule", lambda shape: delta.step("kda", shape)),
+    ],
 )
 def test_a_wrong_result_is_not_timed(op, part, monkeypatch):
     right = getattr(context, f"cached_{op}")

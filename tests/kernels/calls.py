@@ -24,7 +24,7 @@ _LENGTH = 1024
 
 
 class Call(NamedTuple):
-    op: str  # one of ``accuracy.OPS``, "short_convolution", "rms_norm" or "decode"
+    op: str  # one of ``accuracy.MIXING_OPS``, "short_convolution", "rms_norm" or "decode"
     precision: str
     key_size: int
     value_size: int
@@ -46,8 +46,10 @@ class Call(NamedTuple):
         if not self.full or self.op == "rms_norm":
             return {}
         options = {"cu_seqlens": torch.tensor([0, _LENGTH], dtype=torch.int32)}
-        if flag := {"delta_rule": "normalize_qk", "short_convolution": "unit_length"}.get(self.op):
-            return options | {flag: True}
+        if self.op in accuracy.LINEAR_OPS:
+            return options | {"normalize_qk": True}
+        if self.op == "short_convolution":
+            return options | {"unit_length": True}
         return options | {"prune": True, "sinks": torch.zeros(2), "softcap": 30.0, "return_lse": True}
 
 
@@ -56,9 +58,9 @@ def every_call(precision, full):
     sizes = 64, 128, 256
     shapes = [
         (op, *pair)
-        for op, limit in backends.HEAD_LIMITS.items()
+        for op in accuracy.MIXING_OPS
         for pair in product(sizes, sizes)
-        if max(pair) <= limit
+        if max(pair) <= backends.HEAD_LIMITS[accuracy.LINEAR_OPS.get(op, op)]
     ]
     shapes += [("decode", size, size) for size in sizes]
     # These two need the most memory in float32: at 1024 channels with their pipelines, and at their limit.
@@ -75,7 +77,8 @@ def _layout(op, key_size, value_size, full, dtype):
         inputs = accuracy.make_layer_op_inputs(op, (1, 1, 2, key_size), gated=gated, dtype=dtype)
     else:
         sizes = {"key_size": key_size, "value_size": value_size, "groups": 1 + full}
-        inputs = accuracy.make_inputs(op, length=1, gated=full, dtype=dtype, **sizes)
+        gated = full or op in accuracy.CHANNEL_GATED
+        inputs = accuracy.make_inputs(op, length=1, gated=gated, dtype=dtype, **sizes)
     return {
         name: x.to("meta") if name == "weight" else x.to("meta").expand(1, _LENGTH, *x.shape[2:])
         for name, x in inputs.items()

@@ -7,7 +7,7 @@ from seqmix.ops.attn.kernels.decode.passes import TritonDecoder
 from seqmix.ops.attn.kv_cache import LocalPartial, PathKVCache
 from seqmix.ops.attn.state import cached_attention, cached_path_attention
 from seqmix.ops.conv.state import cached_convolution
-from seqmix.ops.delta.state import cached_delta_rule
+from seqmix.ops.linear.state import cached_delta_rule, cached_linear_attention
 from seqmix.ops.rope.api import rotate
 from seqmix.ops.state import DecodeMetadata, NamedStates
 from seqmix.testing import accuracy
@@ -19,8 +19,10 @@ def exercise(dtype, size, full=True):
     decode = DecodeMetadata(torch.zeros(1, 2, dtype=torch.int32), 1, None, 4 * full, 256, states)
     options = {"length": 1, "key_size": size, "gated": full, "dtype": dtype}
     softmax = {"sinks": torch.zeros(1), "softcap": 30.0} if full else {}
-    x = accuracy.make_inputs("delta_rule", **options)
-    cached_delta_rule(decode, **x, normalize_qk=True, backend="triton")
+    for op, function in accuracy.LINEAR_OPS.items():
+        x = accuracy.make_inputs(op, **options)
+        cached = cached_delta_rule if function == "delta_rule" else cached_linear_attention
+        cached(decode, **x, normalize_qk=True, backend="triton")
     cached_convolution(
         decode, x["q"], torch.zeros(size, 1, 4, dtype=dtype), unit_length=full, backend="triton"
     )

@@ -43,7 +43,14 @@ def assert_fit(kernels, sweep):
     "sweep", each_sweep("memory", precisions=PRECISIONS, options=("full", "bare")) + each_sweep("binaries")
 )
 def test_each_config_fits_its_gpu(kernels, sweep):
-    last_kernels = {"path_bwd_chunk", "attn_bwd_chunk", "delta_scan_chain", "delta_bwd_chunk", "conv_bwd"}
+    last_kernels = {
+        "path_bwd_chunk",
+        "attn_bwd_chunk",
+        "delta_scan_chain",
+        "delta_bwd_chunk",
+        "linear_bwd_chunk",
+        "conv_bwd",
+    }
     assert last_kernels <= {kernel["kernel"] for kernel in kernels}
     assert_fit(kernels, sweep)
 

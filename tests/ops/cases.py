@@ -11,10 +11,12 @@ from itertools import product
 import pytest
 import torch
 
+from seqmix.ops.backends import working_dtype
 from seqmix.testing import accuracy
 
 PATH, DELTA, ATTENTION = accuracy.OPS
 SOFTMAX, REFLECTING = (PATH, ATTENTION), (PATH, DELTA)
+LINEAR = tuple(accuracy.LINEAR_OPS)  # the delta rule, and the forms that test_linear.py is about
 BACKENDS = ("reference", "torch", "triton")
 BOTH = (False, True)
 
@@ -50,7 +52,7 @@ class Case:
         return self.backend == "triton" and DEVICE.type == "cpu"
 
     def inputs(self, length, family="subspace", *, states=0, **options):
-        """The op's tensors, with ``states`` initial states if it is the delta rule."""
+        """The op's tensors, with ``states`` initial states if it has a state."""
         key_size, value_size = self.sizes
         inputs = accuracy.make_inputs(
             self.op,
@@ -62,10 +64,10 @@ class Case:
             dtype=self.dtype,
             **{"rates": WEAK, "device": DEVICE, **options},
         )
-        if states and self.op == DELTA:
+        if states and self.op in LINEAR:
             shape = (states, inputs["v"].shape[2], key_size, value_size)
             noise = torch.randn(shape, generator=torch.Generator().manual_seed(states))
-            inputs["initial_state"] = noise.to(inputs["beta"])
+            inputs["initial_state"] = noise.to(inputs["v"].device, working_dtype(self.dtype))
         return inputs
 
     def forward(self, inputs, **options):

@@ -11,6 +11,7 @@ from seqmix.testing.accuracy import OPS, exact_results, make_inputs
 from tests.ops.cases import (
     DELTA,
     HALF,
+    LINEAR,
     SOFTMAX,
     assert_identical,
     boundaries,
@@ -28,7 +29,7 @@ START, END, LENGTH = 20, 70, 100
 
 
 def stateless(case):
-    return {"output_final_state": False, "normalize_qk": True} if case.op == DELTA else {}
+    return {"output_final_state": False, "normalize_qk": True} if case.op in LINEAR else {}
 
 
 @each_case(op=OPS, backend=CHUNKED, bounded=True)

@@ -14,6 +14,7 @@ from tests.ops.cases import (
     DELTA,
     DEVICE,
     HALF,
+    LINEAR,
     PATH,
     SOFTMAX,
     assert_identical,
@@ -66,7 +67,7 @@ def test_packed_equals_separate(case):
     def separately(inputs):
         parts = []
         for i, (start, end) in enumerate(pairwise(cuts)):
-            state = {"initial_state": inputs["initial_state"][i : i + 1]} if case.op == DELTA else {}
+            state = {"initial_state": inputs["initial_state"][i : i + 1]} if case.op in LINEAR else {}
             parts.append(case.forward(tokens(inputs, start, end) | state))
         return {name: torch.cat([part[name] for part in parts], int(name == "out")) for name in parts[0]}
 

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from seqmix.ops import checks
 from seqmix.ops.varlen import chunk_layout, first_visible
 from seqmix.testing.accuracy import OPS, call, make_inputs
-from tests.ops.cases import BOTH, DELTA, DEVICE, SOFTMAX, assert_zero, boundaries, each_case, tokens
+from tests.ops.cases import BOTH, DELTA, DEVICE, LINEAR, SOFTMAX, assert_zero, boundaries, each_case, tokens
 
 pytestmark = pytest.mark.usefixtures("nan_buffers")
 
@@ -46,7 +46,7 @@ def test_empty_documents_pass_their_state_through(case, cuts):
 @each_case(op=OPS, bounded=True, gated=BOTH)
 @pytest.mark.parametrize("cuts", [(0, 50, 100), (0, 0, 0)], ids=str)
 def test_padding_is_zero_and_may_hold_nan(case, cuts):
-    options = {"cu_seqlens": boundaries(*cuts)} | ({"normalize_qk": True} if case.op == DELTA else {})
+    options = {"cu_seqlens": boundaries(*cuts)} | ({"normalize_qk": True} if case.op in LINEAR else {})
     inputs = case.inputs(128, states=2)
     for x in tokens(inputs, cuts[-1]).values():
         x.fill_(math.nan)

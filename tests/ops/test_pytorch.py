@@ -10,8 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from seqmix.ops.attn.arguments import AttentionInputs, AttentionOptions
-from seqmix.ops.delta.arguments import DeltaInputs
-from seqmix.ops.linear.arguments import LinearOptions
+from seqmix.ops.linear.arguments import LinearInputs, LinearOptions
 from seqmix.testing.accuracy import OPS, call, differentiate, make_inputs
 from tests.ops.cases import (
     ATTENTION,
@@ -19,6 +18,7 @@ from tests.ops.cases import (
     DELTA,
     DEVICE,
     HALF,
+    LINEAR,
     PATH,
     SOFTMAX,
     assert_identical,
@@ -252,13 +252,13 @@ def test_one_dynamic_graph_serves_every_length(case):
 def test_custom_ops_pass_opcheck(case):
     inputs = {name: x.requires_grad_() for name, x in case.inputs(20, states=2 * case.bounded).items()}
     cu_seqlens = packing(case, 0, 7, 18).get("cu_seqlens")
-    if case.op != DELTA:
+    if case.op not in LINEAR:
         op = torch.ops.seqmix.path_attention
         tensors = AttentionInputs(**inputs, cu_seqlens=cu_seqlens)
         arguments = (*tensors, *AttentionOptions(0.2, 9 if case.bounded else None, prune=False), True)
     else:
-        op = torch.ops.seqmix.delta_rule
-        arguments = (*DeltaInputs(**inputs, cu_seqlens=cu_seqlens), *LinearOptions(0.2, False, case.bounded))
+        op = torch.ops.seqmix.linear_attention
+        arguments = (*LinearInputs(**inputs, cu_seqlens=cu_seqlens), *LinearOptions(0.2, False, case.bounded))
     report = torch.library.opcheck(op, arguments)
     assert set(report.values()) == {"SUCCESS"}
 

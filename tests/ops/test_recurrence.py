@@ -15,6 +15,7 @@ from tests.ops.cases import (
     BOTH,
     DELTA,
     HALF,
+    LINEAR,
     PATH,
     REFLECTING,
     SOFTMAX,
@@ -56,7 +57,7 @@ def calls(draw, case):
         shape["batch"], sequences = 1, len(cuts) + 1
     if kind in ("window", "both"):
         options["window"] = draw(st.integers(1, length + 2))
-    if case.op == DELTA:
+    if case.op in LINEAR:
         shape["states"] = sequences * draw(st.booleans())
         options["normalize_qk"] = draw(st.booleans())
     return shape, options

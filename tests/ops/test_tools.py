@@ -144,5 +144,5 @@ def test_the_profiler_names_both_passes(case):
     expected, upstream = case.run(inputs)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         assert_identical(case.run(inputs, upstream)[0], expected)
-    name = "seqmix::delta_rule" if case.op == DELTA else "seqmix::path_attention"
+    name = "seqmix::linear_attention" if case.op == DELTA else "seqmix::path_attention"
     assert {name, f"{name}_backward"} <= {event.name for event in profile.events()}

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqmix.ops.attn.kv_cache import Crossing
-from seqmix.ops.delta.api import dispatch
+from seqmix.ops.linear.api import dispatch
 from seqmix.ops.linear.arguments import LinearInputs, LinearOptions
 
 

@@ -108,8 +108,10 @@ def _prefetch(base: Pointer, corner: Pointer, stride: Scalar, live: Tile, WIDTH:
 
 
 @triton.jit
-def prefetch_rows(base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WIDTH: tl.constexpr) -> None:
-    _prefetch(base, base + row * WIDTH, row_stride * WIDTH, live, WIDTH)
+def prefetch_rows(
+    base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr = 0
+) -> None:
+    _prefetch(base, base + row * WIDTH, row_stride * WIDTH, live, COLUMNS if COLUMNS else WIDTH)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Linear attention's tensors and options, which every backend takes. `linear_attention` describes them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -27,14 +27,26 @@ class LinearOptions(NamedTuple):
     allow_tf32: bool = True  # whether float32 kernels follow torch's matmul precision
 
 
-def sequence_count(inputs: Any) -> int:
+def sequence_count(inputs: LinearInputs) -> int:
     """One for each row, or for each document of a packed row."""
     return inputs.v.shape[0] if inputs.cu_seqlens is None else inputs.cu_seqlens.shape[0] - 1
+
+
+def op_name(inputs: LinearInputs) -> str:
+    """The public function that was called."""
+    return "linear_attention" if inputs.beta is None else "delta_rule"
 
 
 def gates_channels(inputs: LinearInputs) -> bool:
     """Whether each key channel has a gate of its own."""
     return inputs.g is not None and inputs.g.ndim == 4
+
+
+def required_beta(beta: Tensor) -> Tensor:
+    """Without it the delta rule would pass for linear attention."""
+    if beta is None:
+        raise TypeError("beta must be a tensor, got NoneType")
+    return beta
 
 
 def checked(

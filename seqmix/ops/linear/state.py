@@ -1,19 +1,18 @@
-"""Linear attention on a cache.
+"""Linear attention and the delta rule on a cache.
 
 A step cannot be undone, since neither a gate nor ``I - k erase'`` need have an inverse. So the stored state
 stops at the last committed token, and each call runs through the tokens since then again.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from seqmix.ops import rings
-from seqmix.ops.backends import working_dtype
+from seqmix.ops.backends import resolve_backend_for, working_dtype
 from seqmix.ops.linear.api import dispatch
-from seqmix.ops.linear.arguments import LinearInputs, LinearOptions, checked
+from seqmix.ops.linear.arguments import LinearInputs, LinearOptions, checked, op_name, required_beta
 from seqmix.ops.state import MAX_DECODE_TOKENS, DecodeMetadata
 
 
@@ -39,16 +38,38 @@ def cached_linear_attention(
     *,
     g: Tensor | None = None,
     erase: Tensor | None = None,
-    backend: str = "auto",
     **keywords: Any,
 ) -> Tensor:
     """The output of ``ops.linear_attention`` for the tokens of this call, which then join the cache."""
-    inputs, options = checked(decode.checked_shapes(), LinearInputs(q, k, v, g=g, erase=erase), **keywords)
-    cache = decode.recall("linear_attention", lambda: new_state(inputs, decode.max_rollback))
-    return resume(decode, cache, inputs, options, backend, dispatch)
+    return _step(decode, LinearInputs(q, k, v, g=g, erase=erase), **keywords)
 
 
-def new_state(inputs: LinearInputs, max_rollback: int) -> RecurrentState:
+def cached_delta_rule(
+    decode: DecodeMetadata,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    beta: Tensor,
+    g: Tensor | None = None,
+    **keywords: Any,
+) -> Tensor:
+    """The same for ``ops.delta_rule``."""
+    return _step(decode, LinearInputs(q, k, v, required_beta(beta), g), **keywords)
+
+
+def _step(decode: DecodeMetadata, inputs: LinearInputs, backend: str = "auto", **keywords: Any) -> Tensor:
+    inputs, options = checked(decode.checked_shapes(), inputs, **keywords)
+    backend = resolve_backend_for(backend, op_name(inputs), inputs.k, inputs.v)
+    cache = decode.recall(op_name(inputs), lambda: _new_state(inputs, decode.max_rollback))
+    if backend == "triton" and decode.tokens <= MAX_DECODE_TOKENS:
+        from seqmix.ops.linear.kernels.decode import decode_step
+
+        return decode_step(decode.seqlens, cache, inputs, options)
+    return _continue(decode, cache, inputs, options, backend)
+
+
+def _new_state(inputs: LinearInputs, max_rollback: int) -> RecurrentState:
     k, v = inputs.k, inputs.v
     state = v.new_zeros(len(v), *v.shape[2:], k.shape[3], dtype=working_dtype(v.dtype))
     # A step writes its tokens while other programs still read the uncommitted ones.
@@ -58,15 +79,9 @@ def new_state(inputs: LinearInputs, max_rollback: int) -> RecurrentState:
     return RecurrentState(state, *kept)
 
 
-def resume(
-    decode: DecodeMetadata,
-    cache: RecurrentState,
-    inputs: LinearInputs,
-    options: LinearOptions,
-    backend: str,
-    dispatch: Callable[[LinearInputs, LinearOptions, str], tuple[Tensor, Tensor]],
+def _continue(
+    decode: DecodeMetadata, cache: RecurrentState, inputs: LinearInputs, options: LinearOptions, backend: str
 ) -> Tensor:
-    """Continue ``cache`` by any number of tokens, with the op that ``dispatch`` runs."""
     (length, committed), (new_length, new_committed) = (seqlens.unbind(1) for seqlens in decode.seqlens)
     most = decode.most(length - committed, decode.max_rollback)
     options = options._replace(output_final_state=True)

@@ -10,14 +10,26 @@ and ``dq``, ``dbeta``, ``dinitial_state`` and so on for the gradients::
 """
 
 from seqmix.testing.accuracy.budgets import FINITE, budget, over_budget
-from seqmix.testing.accuracy.calls import LAYER_OPS, OPS, Tensors, call, differentiate, exact_results
+from seqmix.testing.accuracy.calls import (
+    LAYER_OPS,
+    LINEAR_OPS,
+    MIXING_OPS,
+    OPS,
+    Tensors,
+    call,
+    differentiate,
+    exact_results,
+)
 from seqmix.testing.accuracy.distance import errors, measure, relative_error
-from seqmix.testing.accuracy.inputs import FAMILIES, make_inputs, make_layer_op_inputs
+from seqmix.testing.accuracy.inputs import CHANNEL_GATED, FAMILIES, make_inputs, make_layer_op_inputs
 
 __all__ = [
+    "CHANNEL_GATED",
     "FAMILIES",
     "FINITE",
     "LAYER_OPS",
+    "LINEAR_OPS",
+    "MIXING_OPS",
     "OPS",
     "Tensors",
     "budget",

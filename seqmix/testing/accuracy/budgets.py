@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from seqmix.testing.accuracy.calls import LAYER_OPS
+from seqmix.testing.accuracy.calls import LAYER_OPS, LINEAR_OPS
 from seqmix.testing.accuracy.distance import GATE_FLOOR
 
 # The budget of a result that need only be finite.
@@ -24,7 +24,7 @@ def budget(op: str, name: str, family: str, dtype: torch.dtype, *, halve_beta: b
         usual, on_repeat = 1e-4, 2e-3
     elif op in LAYER_OPS:
         usual = on_repeat = torch.finfo(dtype).eps
-    elif op == "delta_rule":
+    elif op in LINEAR_OPS:
         usual, on_repeat = (1e-2, 3e-2) if halve_beta else (4e-2, FINITE)
         if name not in ("out", "state"):
             usual, on_repeat = 3 * usual, min(3 * on_repeat, FINITE)

@@ -12,6 +12,15 @@ from seqmix.ops.norm.api import rms_norm
 from seqmix.ops.rope.api import rotate
 
 OPS = ("path_attention", "delta_rule", "attention")
+# The recurrences with a state, and the function that runs each. The last four differ in their arguments only.
+LINEAR_OPS = {
+    "delta_rule": "delta_rule",
+    "kda": "delta_rule",  # with a gate for each channel, as the next two have
+    "gated_deltanet2": "linear_attention",  # with an erase term
+    "gla": "linear_attention",
+    "mamba2": "linear_attention",
+}
+MIXING_OPS = tuple(dict.fromkeys([*OPS, *LINEAR_OPS]))
 # What the layers do before and after those. Their plain PyTorch form is also their reference.
 LAYER_OPS: dict[str, Callable[..., Tensor]] = {
     "short_convolution": short_convolution,
@@ -27,10 +36,10 @@ def call(op: str, inputs: Mapping[str, Tensor], **options: Any) -> Tensors:
     arguments: dict[str, Any] = {**inputs, **options}
     if op in LAYER_OPS:
         return {"out": LAYER_OPS[op](**arguments)}
-    if op != "delta_rule":
+    if op not in LINEAR_OPS:
         result = getattr(ops, op)(**arguments)
         return {"out": result} if isinstance(result, Tensor) else {"out": result[0], "lse": result[1]}
-    out, state = ops.delta_rule(**{"output_final_state": True, **arguments})
+    out, state = getattr(ops, LINEAR_OPS[op])(**{"output_final_state": True, **arguments})
     return {"out": out} if state is None else {"out": out, "state": state}
 
 

@@ -53,8 +53,8 @@ def errors(
     def error(name: str, x: Tensor) -> float:
         if name == "dg":
             return max(
-                relative_error(x[..., head], exact[name][..., head], GATE_FLOOR * usual_size(head))
-                for head in range(x.shape[-1])
+                relative_error(x[:, :, head], exact[name][:, :, head], GATE_FLOOR * usual_size(head))
+                for head in range(x.shape[2])
             )
         vanishes = name.startswith("d") and not exact[name].any()
         return relative_error(x, exact[name], usual_size(slice(None)) if vanishes else 0.0)

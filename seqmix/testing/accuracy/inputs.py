@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqmix.ops.backends import working_dtype
-from seqmix.testing.accuracy.calls import LAYER_OPS, OPS, Tensors
+from seqmix.testing.accuracy.calls import LAYER_OPS, LINEAR_OPS, MIXING_OPS, Tensors
 
 # Random reflections shrink old keys to nothing within a few hundred tokens, and so hide long-range faults.
 # The other families keep them alive. Each has its own directions and this range of beta.
@@ -22,6 +22,9 @@ _BETA_RANGES = {
 }
 FAMILIES = tuple(_BETA_RANGES)
 
+# The ops whose gate has a number for each key channel.
+CHANNEL_GATED = ("kda", "gated_deltanet2", "gla")
+
 
 def make_inputs(
     op: str,
@@ -34,6 +37,7 @@ def make_inputs(
     key_size: int = 64,
     value_size: int | None = None,
     gated: bool = False,
+    mixed_gates: bool = False,
     rates: tuple[float, float] = (1e-4, 1.0),
     halve_beta: bool = False,
     dtype: torch.dtype = torch.float32,
@@ -45,10 +49,12 @@ def make_inputs(
     ``family`` describes ``w`` and ``beta`` for PaTH, ``k`` and ``beta`` for the delta rule; the rest is
     normal. ``heads`` counts key heads, each shared by ``groups`` query heads (value heads for delta).
     The gate is ``-rate * uniform``, with rates log-spaced over the heads from one of ``rates`` to the other.
-    ``dtype`` is that of q, k and v; the rest is float32, or float64 beside float64.
+    Where each key channel has a gate, ``mixed_gates`` makes three in four steep, very steep or at times
+    ``-inf``. Gated DeltaNet 2 erases along ``beta k``, with each channel weakened by up to a tenth.
+    ``dtype`` is that of q, k, v and erase; the rest is float32, or float64 beside float64.
     """
-    if op not in OPS:
-        raise ValueError(f"op must be one of {', '.join(OPS)}, got {op!r}")
+    if op not in MIXING_OPS:
+        raise ValueError(f"op must be one of {', '.join(MIXING_OPS)}, got {op!r}")
     if family not in FAMILIES:
         raise ValueError(f"family must be one of {', '.join(FAMILIES)}, got {family!r}")
     generator = torch.Generator(device).manual_seed(seed)
@@ -58,11 +64,11 @@ def make_inputs(
     def normal(heads: int, size: int) -> Tensor:
         return torch.randn(batch, length, heads, size, generator=generator, **like).to(dtype)
 
-    def uniform(heads: int) -> Tensor:
-        return torch.rand(batch, length, heads, generator=generator, **like)
+    def uniform(*sizes: int) -> Tensor:
+        return torch.rand(batch, length, *sizes, generator=generator, **like)
 
     directions = _directions(family, (batch, length, heads, key_size), generator, like["dtype"])
-    if op != "delta_rule":
+    if op not in LINEAR_OPS:
         q, k, v = normal(all_heads, key_size), normal(heads, key_size), normal(heads, value_size)
         inputs = {"q": q, "k": k, "v": v, "w": directions}
     else:
@@ -71,7 +77,19 @@ def make_inputs(
     inputs["beta"] = (low + (high - low) * uniform(inputs["v"].shape[2])) / (2 if halve_beta else 1)
     if gated:
         rate = torch.linspace(math.log(rates[0]), math.log(rates[1]), all_heads, **like).exp()
-        inputs["g"] = -rate * uniform(all_heads)
+        if op in CHANNEL_GATED:
+            draw = uniform(all_heads, key_size)
+            inputs["g"] = g = -rate[:, None] * draw
+            if mixed_gates:
+                g[..., 1::4], g[..., 2::4] = -2 * draw[..., 1::4], -60 * draw[..., 2::4]
+                g[..., 3::4].masked_fill_(draw[..., 3::4] < 0.03, -math.inf)
+        else:
+            inputs["g"] = -rate * uniform(all_heads)
+    if op == "gated_deltanet2":
+        erase = inputs["beta"][..., None] * directions.repeat_interleave(groups, dim=2)
+        inputs["erase"] = (erase * (1 - 0.1 * uniform(all_heads, key_size))).to(dtype)
+    if LINEAR_OPS.get(op) == "linear_attention":
+        del inputs["beta"]
     if op == "attention":
         del inputs["w"], inputs["beta"]
     return inputs

@@ -8,10 +8,10 @@ which each part starts. No history is dropped, so this is exact with any decay o
 import torch
 import triton.language as tl
 
-from seqmix.ops.delta.kernels.scan import state_cells
 from seqmix.ops.kernels.configs import Formats, Gpu
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import Pointer, Scalar, cells, power_of_two, product, program
+from seqmix.ops.linear.kernels.scan import state_cells
 
 _CHANNELS = 128  # of state keep one multiprocessor busy
 _MIN_CHUNKS = 8

@@ -1,11 +1,11 @@
-"""Everything about a chunk of the delta rule that does not depend on the state.
+"""Everything about a chunk that does not depend on the state, with one gate for a head or with none.
 
 With ``G`` the chunk's running sum of ``g`` and ``D[i, j] = exp(G_i - G_j)`` on and below the diagonal:
 
     A_kk = X * D        A_qk = scale * (Q K') * D
 
-where ``X`` is the ungated UT transform. Normalising q and k only scales rows, so it goes into the factors
-here and the vectors themselves are never rounded again.
+where ``X`` is the ungated UT transform, which only the delta rule has. Normalising q and k only scales rows,
+so it goes into the factors here and the vectors themselves are never rounded again.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from seqmix.ops.delta.kernels.layout import chunk_span, clear_rows
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     LOG2_E,
@@ -29,6 +28,7 @@ from seqmix.ops.kernels.tiles import (
     program,
 )
 from seqmix.ops.kernels.ut_transform import direction_size, ut_transform
+from seqmix.ops.linear.kernels.layout import chunk_span, clear_rows
 
 # The rows of ``factors``. r is the reciprocal length of a vector that is normalised, and otherwise 1. But
 # keys that are not normalised are evened out by a power of two, r_k, so that X fits float16 whatever their
@@ -49,9 +49,9 @@ _FLOOR = tl.constexpr(-(2.0**16))
 
 
 class Chunks(NamedTuple):
-    """What ``delta_fwd_chunk`` prepares, for each slot and value head."""
+    """What a chunk kernel prepares, for each slot and value head."""
 
-    A_kk: Tensor  # [slots, HV, chunk, chunk]
+    A_kk: Tensor | None  # [slots, HV, chunk, chunk]
     A_qk: Tensor  # [slots, HV, chunk, chunk]
     factors: Tensor  # [slots, HV, FACTORS, chunk]
 
@@ -91,10 +91,7 @@ def chunk_decay(factors: Pointer, index: Scalar, GATED: tl.constexpr, CHUNK: tl.
 
 @kernel
 def delta_fwd_chunk(
-    q: Pointer,
-    k: Pointer,
-    beta: Pointer,
-    g: Pointer,
+    inputs: tl.tuple,
     chunk_indices: Pointer,
     chunks: tl.tuple,
     out: Pointer,
@@ -115,17 +112,24 @@ def delta_fwd_chunk(
     row, live = start * heads + head, tl.arange(0, CHUNK) < tokens
     if chunk_indices is not None and tokens < 0:
         clear_rows(out, row, heads, tl.arange(0, CHUNK) < -tokens, V)
-    keys = load_rows(k, row // shared, heads // shared, live, K)
-    queries = load_rows(q, row // shared, heads // shared, live, K)
-    strength = load_scalars(beta, row, heads, live)
+    keys = load_rows(inputs.k, row // shared, heads // shared, live, K)
+    queries = load_rows(inputs.q, row // shared, heads // shared, live, K)
+    ones = tl.full([CHUNK], 1.0, tl.float32)
+    strength = ones if inputs.beta is None else load_scalars(inputs.beta, row, heads, live)
 
     if NORMALIZE:
         query_scale, key_scale = reciprocal_length(queries) * scale, reciprocal_length(keys)
         recall_scale = key_scale
+    elif inputs.beta is None:
+        query_scale, key_scale, recall_scale = ones * scale, ones, 1.0
     else:
         size, key_scale = direction_size(tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1), strength)
-        strength, recall_scale, query_scale = strength * size, 1.0, tl.full([CHUNK], 1.0, tl.float32) * scale
-    total = tl.zeros([CHUNK], tl.float32) if g is None else _gate_cumsum(load_scalars(g, row, heads, live))
+        strength, recall_scale, query_scale = strength * size, 1.0, ones * scale
+    total = (
+        tl.zeros([CHUNK], tl.float32)
+        if inputs.g is None
+        else _gate_cumsum(load_scalars(inputs.g, row, heads, live))
+    )
     high, last = total.to(tl.float32), tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, total, 0.0))
     factors = chunks.factors
     tl.store(factor(factors, index, BETA, CHUNK), strength)
@@ -145,8 +149,9 @@ def delta_fwd_chunk(
     key_scale = tl.load(factor(factors, index, KEY, CHUNK))
     gram *= key_scale[:, None] * key_scale[None, :] if NORMALIZE else key_scale[None, :]
     A_qk *= key_scale[None, :]
-    decay = chunk_decay(factors, index, g is not None, CHUNK)
+    decay = chunk_decay(factors, index, inputs.g is not None, CHUNK)
     A_qk *= decay * tl.load(factor(factors, index, QUERY, CHUNK))[:, None]
     tl.store(block(chunks.A_qk, index, CHUNK, CHUNK), downcast(A_qk, chunks.A_qk.dtype.element_ty))
-    inverse = ut_transform(gram, strength, chunks.A_kk.dtype.element_ty, PRECISION)
-    tl.store(block(chunks.A_kk, index, CHUNK, CHUNK), downcast(inverse * decay, inverse.dtype))
+    if inputs.beta is not None:
+        inverse = ut_transform(gram, strength, chunks.A_kk.dtype.element_ty, PRECISION)
+        tl.store(block(chunks.A_kk, index, CHUNK, CHUNK), downcast(inverse * decay, inverse.dtype))

@@ -1,8 +1,11 @@
 """The scan over a sequence's chunks, forward and backward, in the factors of chunk_forward.py.
 
-    U  = A_kk (beta * (V - recall * (K S)))      dU = A_qk' dO + write * (K dS)
+    U  = A_kk (beta * (V - recall * (E S)))      dU = A_qk' dO + write * (K dS)
     O  = read * (Q S) + A_qk U                   F  = A_kk' dU
-    S <- decay S + K' (write * U)                dS <- decay dS + Q' (read * dO) - K' (beta recall * F)
+    S <- decay S + K' (write * U)                dS <- decay dS + Q' (read * dO) - E' (beta recall * F)
+
+With one gate for a head ``E`` is ``K``. With a gate for each channel, the vectors come decayed and ``decay``
+is diagonal. With no erase term there is no ``A_kk``: ``U = V`` and ``F = dU``.
 
 Value channels are independent, so a program owns ``TILE`` of them. It holds everything transposed, which
 makes its own tiles the left operand of every product and keeps them in registers.
@@ -11,12 +14,13 @@ Tensors that run along time come as ragged descriptors, which stop at the end of
 A sequence may be cut into ``parts`` that run side by side; see split.py.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.tools.ragged_tma import to_ragged_indices
 
-from seqmix.ops.delta.kernels.chunk_forward import BETA, FACTORS, READ, RECALL, WRITE, total_decay
-from seqmix.ops.delta.kernels.layout import sequence_span
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     Pointer,
@@ -25,10 +29,59 @@ from seqmix.ops.kernels.tiles import (
     TmaDescriptor,
     load_tokens,
     power_of_two,
+    prefetch_rows,
     product,
     program,
     store_tokens,
 )
+from seqmix.ops.linear.kernels.chunk_forward import BETA, FACTORS, READ, RECALL, WRITE, total_decay
+from seqmix.ops.linear.kernels.layout import sequence_span
+
+
+class Vectors(NamedTuple):
+    """q and k; or, with a gate for each channel, what channel_forward.py makes of them."""
+
+    total: Tensor | None  # [slots * HV, K] exp(G_last)
+    q: Tensor  # [B, T, HV, K] Q * exp(G)
+    k: Tensor  # [B, T, HV, K] K * exp(G_last - G)
+    erase: Tensor | None = None  # [B, T, HV, K] E * exp(G)
+
+
+class Sources(NamedTuple):
+    """The tensors behind a scan's first six descriptors."""
+
+    q: Tensor | None
+    k: Tensor
+    erase: Tensor | None
+    values: Tensor
+    A_kk: Tensor | None
+    A_qk: Tensor | None
+
+
+@triton.jit
+def _prefetch_chunk(
+    sources: tl.tuple,
+    index: Scalar,
+    row: Scalar,
+    heads: Scalar,
+    tokens: Scalar,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Start a chunk on its way to the L2 cache, where shared memory has no room to fetch it ahead."""
+    live = tl.arange(0, CHUNK) < tokens
+    for field in tl.static_range(6):
+        if sources[field] is not None:
+            if field < 4:
+                prefetch_rows(sources[field], row, heads, live, K if field < 3 else V)
+            else:
+                prefetch_rows(sources[field], index.to(tl.int64) * CHUNK, 1, live, CHUNK)
+
+
+@triton.jit
+def _decay(total: TmaDescriptor, factors: Pointer, index: Scalar, CHUNK: tl.constexpr) -> Tile:
+    return total_decay(factors, index, CHUNK) if total is None else total.load([index, 0])
 
 
 @triton.jit
@@ -70,10 +123,13 @@ def _part(
 def delta_fwd_scan(
     q: TmaDescriptor,
     k: TmaDescriptor,
+    erase: TmaDescriptor,
     v: TmaDescriptor,
     A_kk: TmaDescriptor,
     A_qk: TmaDescriptor,
     factor_rows: TmaDescriptor,
+    total: TmaDescriptor,
+    sources: tl.tuple,
     factors: Pointer,
     cu_seqlens: Pointer,
     initial: Pointer,
@@ -93,6 +149,7 @@ def delta_fwd_scan(
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """Write whichever are given of: the ``final`` state, ``out``, each chunk's incoming state, and U.
 
@@ -111,18 +168,17 @@ def delta_fwd_scan(
     key_column, value_column = head // shared * K, tl.where(channel < V, head * V + channel, heads * V)
     for chunk in tl.range(0, tl.cdiv(tokens, CHUNK), num_stages=STAGES):
         index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
+        if AHEAD > 0:
+            coming = (chunk + AHEAD) * CHUNK
+            row = (start.to(tl.int64) + coming) * heads + head
+            _prefetch_chunk(sources, index + AHEAD * heads, row, heads, tokens - coming, K, V, CHUNK)
         keys = load_tokens(k, place, key_column)
-        values = tl.trans(load_tokens(v, place, value_column))
-
-        residual = values - _factor(factor_rows, index, RECALL) * product(
-            state, tl.trans(keys), None, PRECISION
-        )
-        u = product(
-            _factor(factor_rows, index, BETA) * residual,
-            tl.trans(A_kk.load([index * CHUNK, 0])),
-            None,
-            PRECISION,
-        )
+        u = tl.trans(load_tokens(v, place, value_column))
+        if A_kk is not None:
+            erasers = keys if erase is None else load_tokens(erase, place, key_column)
+            u -= _factor(factor_rows, index, RECALL) * product(state, tl.trans(erasers), None, PRECISION)
+            u *= _factor(factor_rows, index, BETA)
+            u = product(u, tl.trans(A_kk.load([index * CHUNK, 0])), None, PRECISION)
         if out is not None:
             queries = load_tokens(q, place, key_column)
             result = _factor(factor_rows, index, READ) * product(state, tl.trans(queries), None, PRECISION)
@@ -135,8 +191,9 @@ def delta_fwd_scan(
                 tl.store(state_sizes + index.to(tl.int64) * V + channel + tl.arange(0, TILE), size)
                 kept = state * shrink[:, None]
             states.store([index * V + channel, 0], kept.to(states.dtype))
-            _store(u_desc, place, value_column, u)
-        state *= total_decay(factors, index, CHUNK)
+            if u_desc is not None:
+                _store(u_desc, place, value_column, u)
+        state *= _decay(total, factors, index, CHUNK)
         state = product(_factor(factor_rows, index, WRITE) * u, keys, state, PRECISION)
 
     if final is not None:
@@ -147,10 +204,13 @@ def delta_fwd_scan(
 def delta_bwd_scan(
     q: TmaDescriptor,
     k: TmaDescriptor,
+    erase: TmaDescriptor,
     d_out: TmaDescriptor,
     A_kk: TmaDescriptor,
     A_qk: TmaDescriptor,
     factor_rows: TmaDescriptor,
+    total: TmaDescriptor,
+    sources: tl.tuple,
     factors: Pointer,
     cu_seqlens: Pointer,
     d_final: Pointer,
@@ -167,6 +227,7 @@ def delta_bwd_scan(
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     """Write whichever are given of: ``d_initial``, the gradient of each chunk's outgoing state, and F."""
     tile, sequence_head = program(V // TILE)
@@ -182,6 +243,10 @@ def delta_bwd_scan(
     for done in tl.range(0, count, num_stages=STAGES):
         chunk = count - 1 - done
         index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
+        if AHEAD > 0:
+            coming = chunk - AHEAD
+            row, left = (start.to(tl.int64) + coming * CHUNK) * heads + head, tl.where(coming < 0, 0, CHUNK)
+            _prefetch_chunk(sources, index - AHEAD * heads, row, heads, left, K, V, CHUNK)
         keys = load_tokens(k, place, key_column)
         queries = load_tokens(q, place, key_column)
         do = tl.trans(load_tokens(d_out, place, value_column))
@@ -190,13 +255,15 @@ def delta_bwd_scan(
             d_states.store([index * V + channel, 0], d_state.to(d_states.dtype))
         du = _factor(factor_rows, index, WRITE) * product(d_state, tl.trans(keys), None, PRECISION)
         du = product(do, A_qk.load([index * CHUNK, 0]), du, PRECISION)
-        f = product(du, A_kk.load([index * CHUNK, 0]), None, PRECISION)
+        f = du if A_kk is None else product(du, A_kk.load([index * CHUNK, 0]), None, PRECISION)
         if f_desc is not None:
             _store(f_desc, place, value_column, f)
-        erase = -_factor(factor_rows, index, BETA) * _factor(factor_rows, index, RECALL)
-        d_state *= total_decay(factors, index, CHUNK)
+        d_state *= _decay(total, factors, index, CHUNK)
         d_state = product(_factor(factor_rows, index, READ) * do, queries, d_state, PRECISION)
-        d_state = product(erase * f, keys, d_state, PRECISION)
+        if A_kk is not None:
+            erasure = -_factor(factor_rows, index, BETA) * _factor(factor_rows, index, RECALL)
+            erasers = keys if erase is None else load_tokens(erase, place, key_column)
+            d_state = product(erasure * f, erasers, d_state, PRECISION)
 
     if d_initial is not None:
         tl.store(state_cells(d_initial, sequence_head, channel, K, V, TILE), d_state)

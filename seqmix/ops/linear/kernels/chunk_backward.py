@@ -4,6 +4,8 @@
     dQ = read * (dO S') + dA_qk K
     dK = write * (U dS') - beta recall * (F S') + dA_qk' Q  +  what the UT transform gives
 
+This is for one gate a head, or none. Without ``beta`` the terms in ``F`` drop out, and the scan writes dV.
+
 A gate acts on every term that straddles it: pairs of tokens on either side, reads of ``S`` at or after it,
 writes before it, and the decay of ``S`` itself. Each is summed as it is, with no difference of large
 numbers. The last, ``<S, dS>``, sets the rounding of ``S`` against directions in which ``dS`` has grown all
@@ -14,20 +16,6 @@ bfloat16.
 import triton
 import triton.language as tl
 
-from seqmix.ops.delta.kernels.chunk_forward import (
-    BETA,
-    FACTORS,
-    KEY,
-    QUERY,
-    READ,
-    RECALL,
-    WRITE,
-    chunk_decay,
-    factor,
-    reciprocal_length,
-    total_decay,
-)
-from seqmix.ops.delta.kernels.layout import chunk_span, clear_rows
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
     Pointer,
@@ -45,6 +33,20 @@ from seqmix.ops.kernels.tiles import (
     store_scalars,
 )
 from seqmix.ops.kernels.ut_transform import ut_transform_bwd
+from seqmix.ops.linear.kernels.chunk_forward import (
+    BETA,
+    FACTORS,
+    KEY,
+    QUERY,
+    READ,
+    RECALL,
+    WRITE,
+    chunk_decay,
+    factor,
+    reciprocal_length,
+    total_decay,
+)
+from seqmix.ops.linear.kernels.layout import chunk_span, clear_rows
 
 # The largest states that fit in the L2 cache for all running programs at once.
 _PREFETCHED = tl.constexpr(128 * 128)
@@ -57,16 +59,26 @@ def _transposed(x: Tile) -> Tile:
 
 
 @triton.jit
-def _clear(
-    gradients: tl.tuple, row: Scalar, heads: Scalar, padding: Tile, K: tl.constexpr, V: tl.constexpr
+def clear_gradients(
+    gradients: tl.tuple,
+    row: Scalar,
+    heads: Scalar,
+    padding: Tile,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    GATES: tl.constexpr,
 ) -> None:
-    clear_rows(gradients.q, row, heads, padding, K)
-    if gradients.k is not None:
-        clear_rows(gradients.k, row, heads, padding, K)
-    clear_rows(gradients.v, row, heads, padding, V)
-    clear_rows(gradients.beta, row, heads, padding, 1)
-    if gradients.g is not None:
-        clear_rows(gradients.g, row, heads, padding, 1)
+    WIDTHS: tl.constexpr = K, K, V, 1, GATES, K
+    for field in tl.static_range(len(WIDTHS)):
+        if gradients[field] is not None:
+            clear_rows(gradients[field], row, heads, padding, WIDTHS[field])
+
+
+@triton.jit
+def through_norm(vectors: Tile, gradient: Tile) -> Tile:
+    """Finish a gradient that takes the vectors' norms as fixed."""
+    direction = vectors * reciprocal_length(vectors)[:, None]
+    return gradient - direction * tl.sum(direction * gradient, 1)[:, None]
 
 
 @kernel
@@ -94,18 +106,20 @@ def delta_bwd_chunk(
     them. If it is to, ``gradients.k`` is None, and dK overwrites the first rows of the chunk's ``dS'``.
     """
     DTYPE: tl.constexpr = scanned.d_states.dtype.element_ty
+    SOLVES: tl.constexpr = inputs.beta is not None
     head, slot = program(heads)
     index = slot * heads + head
     start, tokens = chunk_span(chunk_indices, slot, length, CHUNK)
     row, live = start * heads + head, tl.arange(0, CHUNK) < tokens
     if chunk_indices is not None and tokens <= 0:
-        _clear(gradients, row, heads, tl.arange(0, CHUNK) < -tokens, K, V)
+        clear_gradients(gradients, row, heads, tl.arange(0, CHUNK) < -tokens, K, V, 1)
         return
     key_row, key_heads, factors = row // shared, heads // shared, chunks.factors
 
     prefetch_rows(d_out, row, heads, live, V)
-    prefetch_rows(scanned.f, row, heads, live, V)
-    prefetch_rows(scanned.u, row, heads, live, V)
+    if SOLVES:
+        prefetch_rows(scanned.f, row, heads, live, V)
+        prefetch_rows(scanned.u, row, heads, live, V)
     prefetch_rows(inputs.v, row, heads, live, V)
     prefetch_rows(inputs.k, key_row, key_heads, live, K)
     prefetch_rows(inputs.q, key_row, key_heads, live, K)
@@ -113,14 +127,16 @@ def delta_bwd_chunk(
     if inputs.g is not None:
         prefetch_block(chunks.A_qk, index, CHUNK, CHUNK)
 
-    f = load_rows(scanned.f, row, heads, live, V)
+    if SOLVES:
+        f = load_rows(scanned.f, row, heads, live, V)
     values = load_rows(inputs.v, row, heads, live, V).to(DTYPE)
-    u = load_rows(scanned.u, row, heads, live, V)
+    u = load_rows(scanned.u, row, heads, live, V) if SOLVES else values
     do = load_rows(d_out, row, heads, live, V).to(DTYPE)
-    beta = tl.load(factor(factors, index, BETA, CHUNK))
-    d_beta = diagonal(tl.dot(f, tl.trans(values), None, PRECISION))
-    tl.debug_barrier()  # dv and dq may take the places of F and U.
-    store_rows(gradients.v, row, heads, live, V, beta[:, None] * f)
+    if SOLVES:
+        beta = tl.load(factor(factors, index, BETA, CHUNK))
+        d_beta = diagonal(tl.dot(f, tl.trans(values), None, PRECISION))
+        tl.debug_barrier()  # dv and dq may take the places of F and U.
+        store_rows(gradients.v, row, heads, live, V, beta[:, None] * f)
     if V * K <= _PREFETCHED:
         prefetch_block(scanned.states, index, V, K)
         prefetch_block(scanned.d_states, index, V, K)
@@ -132,17 +148,19 @@ def delta_bwd_chunk(
         straddling = dA_qk * tl.load(block(chunks.A_qk, index, CHUNK, CHUNK))
     dA_qk = downcast(dA_qk * decay * tl.load(factor(factors, index, QUERY, CHUNK))[:, None], DTYPE)
 
-    pairs = tl.dot(f, tl.trans(u), None, PRECISION) * decay
-    if NORMALIZE:
-        pairs *= tl.load(factor(factors, index, KEY, CHUNK))[:, None]
-    gram = tl.zeros([CHUNK, CHUNK], tl.float32)
-    for column in range(0, K, LOOP_TILE):
-        keys = load_rows(inputs.k + column, key_row, key_heads, live, K, LOOP_TILE)
-        gram = tl.dot(keys, tl.trans(keys), gram, PRECISION)
-    d_gram, through_ut = ut_transform_bwd(pairs, gram, beta, DTYPE)
-    d_beta += tl.sum(through_ut, 1)
+    if SOLVES:
+        pairs = tl.dot(f, tl.trans(u), None, PRECISION) * decay
+        if NORMALIZE:
+            pairs *= tl.load(factor(factors, index, KEY, CHUNK))[:, None]
+        gram = tl.zeros([CHUNK, CHUNK], tl.float32)
+        for column in range(0, K, LOOP_TILE):
+            keys = load_rows(inputs.k + column, key_row, key_heads, live, K, LOOP_TILE)
+            gram = tl.dot(keys, tl.trans(keys), gram, PRECISION)
+        d_gram, through_ut = ut_transform_bwd(pairs, gram, beta, DTYPE)
+        d_beta += tl.sum(through_ut, 1)
+        if inputs.g is not None:
+            straddling += beta[:, None] * through_ut
     if inputs.g is not None:
-        straddling += beta[:, None] * through_ut
         from_here = tl.sum(straddling - tl.trans(straddling), 1)
     dA_qk_t = tl.trans(dA_qk) if inputs.g is None else _transposed(dA_qk)
 
@@ -165,16 +183,19 @@ def delta_bwd_chunk(
             from_here += tl.sum(d_q * queries, 1)
         store_rows(gradients.q + column, row, heads, live, K, tl.dot(dA_qk, keys, d_q, PRECISION))
 
-        d_recalled = (
-            tl.dot(f, state, None, PRECISION) * tl.load(factor(factors, index, RECALL, CHUNK))[:, None]
-        )
-        recalled = tl.sum(d_recalled * keys, 1)
-        d_beta -= recalled
+        if SOLVES:
+            d_recalled = (
+                tl.dot(f, state, None, PRECISION) * tl.load(factor(factors, index, RECALL, CHUNK))[:, None]
+            )
+            recalled = tl.sum(d_recalled * keys, 1)
+            d_beta -= recalled
         d_k = tl.dot(u, d_state, None, PRECISION) * tl.load(factor(factors, index, WRITE, CHUNK))[:, None]
         if inputs.g is not None:
-            from_here -= beta * recalled
             before += tl.sum(d_k * keys, 1)
-        d_k = tl.dot(d_gram, keys, d_k - beta[:, None] * d_recalled, PRECISION)
+        if SOLVES:
+            if inputs.g is not None:
+                from_here -= beta * recalled
+            d_k = tl.dot(d_gram, keys, d_k - beta[:, None] * d_recalled, PRECISION)
         d_k = tl.dot(dA_qk_t, queries, d_k, PRECISION)
         if gradients.k is None:
             # The product with dS has read these columns. A barrier here would stop the loop's pipelining.
@@ -182,9 +203,10 @@ def delta_bwd_chunk(
         else:
             store_rows(gradients.k + column, row, heads, live, K, d_k)
 
-    if not NORMALIZE:
-        d_beta /= tl.load(factor(factors, index, KEY, CHUNK))
-    store_scalars(gradients.beta, row, heads, live, d_beta)
+    if SOLVES:
+        if not NORMALIZE:
+            d_beta /= tl.load(factor(factors, index, KEY, CHUNK))
+        store_scalars(gradients.beta, row, heads, live, d_beta)
     if inputs.g is not None:
         earlier = tl.arange(0, CHUNK)[:, None] < tl.arange(0, CHUNK)[None, :]
         d_g = tl.sum(tl.where(earlier, before[:, None], from_here[:, None]), 0)
@@ -227,7 +249,5 @@ def delta_bwd_gather(
                 partial, (slot * heads + key_head * shared + member) * SLOT_ROWS + before, 1, live, K
             )
     if NORMALIZE:
-        vectors = load_rows(x, row, key_heads, live, K)
-        direction = vectors * reciprocal_length(vectors)[:, None]
-        total -= direction * tl.sum(direction * total, 1)[:, None]
+        total = through_norm(load_rows(x, row, key_heads, live, K), total)
     store_rows(dx, row, key_heads, owned, K, total)

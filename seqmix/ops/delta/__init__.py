@@ -1,1 +1,0 @@
-"""The delta rule of DeltaNet and Gated DeltaNet."""

@@ -1,1 +1,0 @@
-"""The delta rule as a scan over chunks that keeps the state on chip. passes.py runs its kernels."""

@@ -1,0 +1,1 @@
+"""Triton kernels of linear attention and the delta rule. ``passes.py`` says which run when."""

@@ -1,0 +1,78 @@
+"""Formats and launch configs of the kernels of linear attention and the delta rule."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from seqmix.ops.kernels.configs import ALL_REGISTERS, Formats, Gpu, LaunchConfig
+
+DECODE = LaunchConfig(1, tile=512, registers=64)  # its tile counts entries of the state
+
+
+class ScanConfigs(NamedTuple):
+    """A scan's tile is its share of the value channels, and its loop tile the chunks that it prefetches."""
+
+    forward: LaunchConfig
+    states: LaunchConfig  # the backward's scan forward
+    summary: LaunchConfig  # the scan of a split sequence's [B | A], whose tile divides both
+    backward: LaunchConfig
+    chain: LaunchConfig
+
+
+class LinearConfigs(NamedTuple):
+    fwd_chunk: LaunchConfig
+    bwd_chunk: LaunchConfig
+    bwd_chunk_gated: LaunchConfig
+    scans: ScanConfigs
+
+
+def bounded_dtype(formats: Formats) -> tl.dtype:
+    return tl.float32 if formats.bounded == torch.float32 else tl.float16
+
+
+@functools.cache
+def head_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConfigs:
+    """For input of ``dtype``, with one gate for a head or with none."""
+    if formats.bounded == torch.float32:
+        small = LaunchConfig(8 if formats.key_size > 64 else 4, 1, 32, registers=ALL_REGISTERS)
+        backward = LaunchConfig(8, 1, 16, 16, ALL_REGISTERS)
+        return LinearConfigs(small, backward, backward, ScanConfigs(*[small] * 5))
+    if not gpu.is_hopper:
+        fwd_scan = LaunchConfig(8, 2 if formats.key_size == 64 else 1, 32, registers=ALL_REGISTERS)
+        backward = LaunchConfig(8, 1, 32, 32, ALL_REGISTERS)
+        scans = ScanConfigs(fwd_scan, fwd_scan, fwd_scan, fwd_scan, LaunchConfig(4, 1, 32))
+        return LinearConfigs(LaunchConfig(4), backward, backward, scans)
+    narrow = fwd_scan = bwd_scan = LaunchConfig(4, 2, 64)
+    if formats.value_size > 64 and formats.key_size <= 128:
+        # One program of 128 channels reads each key once. Three stages fill the shared memory, and leave
+        # none for converting float16.
+        fwd_scan = bwd_scan = LaunchConfig(
+            8, 2 if dtype == torch.float16 and formats.key_size == 128 else 3, 128
+        )
+    elif formats.value_size > 64:
+        fwd_scan = LaunchConfig(8, 2, 128)
+    summary = fwd_scan if fwd_scan.tile <= formats.key_size else narrow
+    # With a gate, tiles of 64 spill. Those of 32 do not, and leave room to fetch the next one meanwhile.
+    backward, bwd_chunk_gated = LaunchConfig(4, 1, 64, 128), LaunchConfig(4, 3, 32, 128)
+    scans = ScanConfigs(fwd_scan, fwd_scan, summary, bwd_scan, LaunchConfig(4, 1, 64))
+    return LinearConfigs(LaunchConfig(4), backward, bwd_chunk_gated, scans)
+
+
+@functools.cache
+def channel_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConfigs:
+    """With a gate for each channel. A chunk kernel's tile is the key channels that it takes at a time."""
+    scans = head_configs(gpu, formats, dtype).scans
+    if formats.bounded == torch.float32:
+        chunk = LaunchConfig(4, 1, 32 if formats.value_size <= 128 else 16, registers=ALL_REGISTERS)
+        return LinearConfigs(chunk, chunk, chunk, scans)
+    if not gpu.is_hopper:
+        chunk = LaunchConfig(8, 1, 32, registers=ALL_REGISTERS)
+        return LinearConfigs(chunk, chunk, chunk, scans)
+    # A third tile of vectors leaves no room for a third stage, so the scans fetch ahead into the L2 cache.
+    stages = 2 if formats.key_size <= 128 else 1
+    scan = scans.forward._replace(stages=stages, loop_tile=stages, registers=ALL_REGISTERS)
+    scans = ScanConfigs(scan, scan, scans.summary._replace(stages=stages), scan, scans.chain)
+    chunk = LaunchConfig(4, 1, 64, registers=ALL_REGISTERS)
+    return LinearConfigs(chunk, chunk, chunk, scans)

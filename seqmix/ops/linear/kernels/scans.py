@@ -1,0 +1,148 @@
+"""Launching the scans of scan.py, over whole sequences or over their parts (split.py)."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from seqmix.ops.kernels.configs import Formats, LaunchConfig
+from seqmix.ops.kernels.launch import launch, tma_rows, tma_tokens
+from seqmix.ops.linear.kernels.chunk_forward import Chunks
+from seqmix.ops.linear.kernels.configs import ScanConfigs, bounded_dtype
+from seqmix.ops.linear.kernels.layout import Sizes
+from seqmix.ops.linear.kernels.scan import Sources, Vectors, delta_bwd_scan, delta_fwd_scan
+from seqmix.ops.linear.kernels.split import delta_scan_chain
+
+
+class Scanned(NamedTuple):
+    """What the backward's two scans leave for its chunk kernel."""
+
+    states: Tensor  # [slots, HV, V, K] S' at each chunk's start
+    state_sizes: Tensor | None  # [slots, HV, V] the factor on each row of S', with one gate for a head
+    u: Tensor | None  # [B, T, HV, V] U, unless it is V
+    d_states: Tensor  # [slots, HV, V, K] dS' at each chunk's end
+    f: Tensor  # [B, T, HV, V] F
+
+
+class Scans(NamedTuple):
+    """One call's scans. States are ``[sequences, HV, K, V]``, in the kernels' head sizes."""
+
+    vectors: Vectors
+    chunks: Chunks
+    summaries: Tensor | None  # [sequences * parts * HV, K, V + K], if the sequences are split
+    cu_seqlens: Tensor | None
+    sequences: int
+    parts: int  # at least 1
+    sizes: Sizes
+    formats: Formats
+    configs: ScanConfigs
+
+    def forward(self, v: Tensor, initial: Tensor | None, out: Tensor, keep_final: bool) -> Tensor | None:
+        """Fill ``out`` and any summaries, and give the final states if they are to be kept."""
+        if self.summaries is not None:
+            self._scan(v, None, final=self.summaries)
+        final = self._new_states() if keep_final else None
+        self._scan(v, self._chain(initial), final=final, out=out)
+        return final if final is None or self.parts == 1 else final[self.parts - 1 :: self.parts]
+
+    def backward(
+        self, v: Tensor, initial: Tensor | None, d_out: Tensor, d_final: Tensor | None, scanned: Scanned
+    ) -> Tensor | None:
+        """Fill ``scanned``, and give the gradient of any initial states."""
+        self._scan(v, self._chain(initial), scanned=scanned)
+        if self.summaries is not None:
+            offsets = self._new_states()
+            self._scan_back(d_out, None, offsets, None)
+            d_final = self._chain(d_final, offsets)
+        d_initial = None if initial is None else self._new_states()
+        self._scan_back(d_out, d_final, d_initial, scanned)
+        return d_initial if d_initial is None or self.parts == 1 else d_initial[:: self.parts]
+
+    def _new_states(self) -> Tensor:
+        shape = self.sequences * self.parts, self.sizes.heads, self.formats.key_size, self.formats.value_size
+        return self.chunks.factors.new_empty(shape)
+
+    def _tokens(self, x: Tensor | None, columns: int) -> TensorDescriptor | None:
+        return None if x is None else tma_tokens(x, self.formats.chunk, columns)
+
+    def _launch(
+        self,
+        scan: Any,
+        config: LaunchConfig,
+        width: int,
+        values: Tensor,
+        reads: bool,
+        *rest: Any,
+        **more: int,
+    ) -> None:
+        """Descriptors cost host time, so q and A_qk come only if the scan ``reads``."""
+        formats, vectors, (A_kk, A_qk, factors) = self.formats, self.vectors, self.chunks
+        q = vectors.q if reads else None
+        ahead = Sources(q, vectors.k, vectors.erase, values, A_kk, A_qk if reads else None)
+        launch(
+            scan,
+            self.sequences * self.parts * self.sizes.heads * width // config.tile,
+            config,
+            *(self._tokens(x, formats.key_size) for x in ahead[:3]),
+            self._tokens(values, config.tile),
+            *(None if x is None else tma_rows(x, formats.chunk) for x in ahead[4:]),
+            tma_rows(factors, 1),
+            None if vectors.total is None else tma_rows(vectors.total, 1),
+            ahead if config.loop_tile else None,
+            *(factors, self.cu_seqlens, *rest, self.parts, self.sizes.length, self.sizes.heads),
+            self.sizes.heads // vectors.k.shape[2],
+            K=formats.key_size,
+            V=formats.value_size,
+            CHUNK=formats.chunk,
+            PRECISION=formats.precision,
+            TILE=config.tile,
+            STAGES=config.stages,
+            AHEAD=config.loop_tile,
+            **more,
+        )
+
+    def _scan(
+        self,
+        v: Tensor,
+        initial: Tensor | None,
+        final: Tensor | None = None,
+        out: Tensor | None = None,
+        scanned: Scanned | None = None,
+    ) -> None:
+        configs = self.configs
+        config = (
+            configs.states if scanned is not None else configs.summary if out is None else configs.forward
+        )
+        width = self.formats.value_size if final is None else final.shape[-1]
+        results: list[Any] = [initial, final, self._tokens(out, config.tile), None, None, None]
+        if scanned is not None:
+            states = tma_rows(scanned.states, config.tile)
+            results[3:] = states, scanned.state_sizes, self._tokens(scanned.u, config.tile)
+        self._launch(delta_fwd_scan, config, width, v, out is not None, *results, WIDTH=width)
+
+    def _scan_back(
+        self, d_out: Tensor, d_final: Tensor | None, d_initial: Tensor | None, scanned: Scanned | None
+    ) -> None:
+        config = self.configs.backward
+        results: list[Any] = [d_final, d_initial, None, None]
+        if scanned is not None:
+            results[2:] = tma_rows(scanned.d_states, config.tile), self._tokens(scanned.f, config.tile)
+        self._launch(delta_bwd_scan, config, self.formats.value_size, d_out, True, *results)
+
+    def _chain(self, state: Tensor | None, offsets: Tensor | None = None) -> Tensor | None:
+        """One ``state`` for each sequence made one for each part; see ``delta_scan_chain``."""
+        if self.summaries is None:
+            return state
+        starts, formats, config = self._new_states(), self.formats, self.configs.chain
+        launch(
+            delta_scan_chain,
+            self.sequences * self.sizes.heads * formats.value_size // config.tile,
+            config,
+            *(self.summaries, offsets, state, starts, self.parts, self.sizes.heads),
+            BOUNDED=bounded_dtype(formats),
+            K=formats.key_size,
+            V=formats.value_size,
+            PRECISION=formats.precision,
+            TILE=config.tile,
+        )
+        return starts
