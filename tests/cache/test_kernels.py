@@ -50,7 +50,7 @@ def test_unmasked_steps_launch_a_fold_only_when_one_is_due(tokens, max_rollback,
         assert carry.call_count == 4
 
 
-@types_like(*CORE, slow=["mamba2"])
+@types_like(*CORE)
 def test_drafts_with_grouped_heads_and_a_window_that_has_gone_round(name, device):
     driver = Driver(kernel_layer(name, device, window=9), max_rollback=2)
     skip_ahead(driver, 256)

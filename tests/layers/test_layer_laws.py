@@ -35,11 +35,11 @@ STRAINS = {
 
 
 def law_cases():
-    """A CPU checks each law once for a derived type, and the strained ones under `-m slow`."""
+    """A CPU checks each law once for `kda` and the derived types, the strained ones under `-m slow`."""
     for name, law in itertools.product(layer_types(), LAWS):
         choices = {"strained": known_options(name, STRAINS[law])} if law in STRAINS else {}
         for label, options in (choices or {"default": {}, "unusual": unusual_options(name)}).items():
-            is_sparing = name in DERIVED and not torch.cuda.is_available()
+            is_sparing = name in (*DERIVED, "kda") and not torch.cuda.is_available()
             if law != "compilation" and not (is_sparing and label == "default"):
                 marks = pytest.mark.slow if is_sparing and label == "strained" else ()
                 yield pytest.param(name, law, options, id=f"{law}-{name}-{label}", marks=marks)
