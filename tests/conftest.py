@@ -14,10 +14,9 @@ HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.interpreter import check_numpy, patch_once_per_launch, skip_discarded_checks
+    from tests.interpreter import check_numpy, speed_up
 
-    patch_once_per_launch()
-    skip_discarded_checks()
+    speed_up()
 if "PYTEST_XDIST_WORKER" in os.environ:
     # In subprocesses too: the number of threads sets the order of sums, and so the last bits.
     os.environ["OMP_NUM_THREADS"] = "1"
