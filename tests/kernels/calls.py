@@ -56,9 +56,11 @@ class Call(NamedTuple):
 def every_call(precision, full):
     """Every op at every pair of padded head sizes, the narrowest first."""
     sizes = 64, 128, 256
+    # GLA's kernels hold less than KDA's, and the forms differ in too little to need both sets of options.
+    ops = *accuracy.OPS, *(("gated_deltanet2", "mamba2") if full else ("kda",))
     shapes = [
         (op, *pair)
-        for op in accuracy.MIXING_OPS
+        for op in ops
         for pair in product(sizes, sizes)
         if max(pair) <= backends.HEAD_LIMITS[accuracy.LINEAR_OPS.get(op, op)]
     ]

@@ -28,10 +28,14 @@ CHUNKED = ("torch", "triton")
 pytestmark = pytest.mark.usefixtures("nan_buffers")
 
 
-def each_form(*quick, op=FORMS, backend=CHUNKED, **choices):
-    """The interpreter's usual run has time only for the forms in ``quick``."""
-    params = interpreted_only_if(lambda case: case.op in quick, cases(op, backend, **choices))
-    return pytest.mark.parametrize("case", params)
+def each_form(*quick, slow=(), op=FORMS, backend=CHUNKED, **choices):
+    """The interpreter has time for the forms in ``quick``, and under ``-m slow`` for those in ``slow``.
+
+    A GPU runs them all.
+    """
+    params = cases(op, backend, **choices)
+    params = [x for x in params for case in x.values if not case.interpreted or case.op in (*quick, *slow)]
+    return pytest.mark.parametrize("case", interpreted_only_if(lambda case: case.op in quick, params))
 
 
 def laws(*tests):
@@ -43,12 +47,13 @@ def test_drawn_calls(case):
     test_recurrence.test_drawn_head_sizes_in_float64(case)
 
 
-@each_form(backend="triton", dtype=(torch.float32, HALF), bounded=BOTH)
+@pytest.mark.gpu
+@each_form(*FORMS, backend="triton", dtype=(torch.float32, HALF), bounded=BOTH)
 def test_drawn_calls_on_the_kernels(case):
     test_recurrence.test_drawn_calls(case)
 
 
-@each_form()
+@each_form(slow=[KDA])
 @laws(
     test_laws.test_the_future_does_not_reach_the_past,
     partial(test_laws.test_split_equals_whole, cut=37),
@@ -66,7 +71,7 @@ def test_laws_of_rows(case, law):
     law(case)
 
 
-@each_form(bounded=True)
+@each_form(slow=[GLA], bounded=True)
 @laws(
     test_laws.test_packed_equals_separate,
     partial(test_isolation.test_a_bad_number_stays_in_its_document, value=math.nan),
@@ -78,7 +83,7 @@ def test_laws_of_documents(case, law):
     law(case)
 
 
-@each_form(backend="triton", bounded=True)
+@each_form(slow=[KDA], backend="triton", bounded=True)
 @laws(test_pytorch.test_custom_ops_pass_opcheck)
 def test_laws_of_the_custom_op(case, law):
     law(case)
@@ -159,7 +164,7 @@ def test_a_lone_long_sequence_is_split(case, monkeypatch):
     case.check(inputs, "random", halve_beta=True)
 
 
-@each_form(backend="triton", dtype=(torch.float32, HALF), sizes=[(256, 256)], bounded=True)
+@each_form(slow=[GDN2], backend="triton", dtype=(torch.float32, HALF), sizes=[(256, 256)], bounded=True)
 def test_the_shorter_chunks_of_small_gpus(case, monkeypatch):
     monkeypatch.setattr(configs, "gpu_of", lambda device: GPUS[89])
     case.check(case.inputs(40, "random", mixed_gates=True), "random", **packing(case, 0, 3, 38))
@@ -218,7 +223,7 @@ def test_a_wrong_shape_is_named(name, shape, message):
 
 
 @pytest.mark.gpu
-@each_form(backend="triton", dtype=torch.bfloat16, sizes=[(64, 64), (128, 128)])
+@each_form(*FORMS, backend="triton", dtype=torch.bfloat16, sizes=[(64, 64), (128, 128)])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("halve_beta", BOTH, ids=["listed", "halved"])
 def test_budgets(case, family, halve_beta):
@@ -232,7 +237,7 @@ def test_budgets(case, family, halve_beta):
 
 
 @pytest.mark.gpu
-@each_form(backend="triton", dtype=torch.bfloat16)
+@each_form(*FORMS, backend="triton", dtype=torch.bfloat16)
 @laws(
     test_laws.test_kernels_repeat_bit_for_bit,
     partial(test_extremes.test_error_does_not_depend_on_magnitude, values=1e6, gradients=1e-8),

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from seqmix.ops.kernels.configs import ALL_REGISTERS, Formats, Gpu, LaunchConfig
+from seqmix.ops.kernels.configs import ALL_REGISTERS, MEDIUM_MEMORY, Formats, Gpu, LaunchConfig, formats_for
+from seqmix.ops.linear.arguments import LinearInputs, gates_channels
 
 DECODE = LaunchConfig(1, tile=512, registers=64)  # its tile counts entries of the state
 
@@ -26,6 +27,15 @@ class LinearConfigs(NamedTuple):
     bwd_chunk: LaunchConfig
     bwd_chunk_gated: LaunchConfig
     scans: ScanConfigs
+
+
+def formats_of(gpu: Gpu, inputs: LinearInputs) -> Formats:
+    formats = formats_for(gpu, inputs.k.dtype, inputs.k.shape[3], inputs.v.shape[3])
+    # With a gate for each channel, the backward holds three tiles of whole values.
+    is_large = formats.value_size * formats.bounded.itemsize > 512
+    if gates_channels(inputs) and is_large and gpu.shared_memory < MEDIUM_MEMORY:
+        return formats._replace(chunk=16)
+    return formats
 
 
 def bounded_dtype(formats: Formats) -> tl.dtype:
@@ -65,7 +75,7 @@ def channel_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearCon
     """With a gate for each channel. A chunk kernel's tile is the key channels that it takes at a time."""
     scans = head_configs(gpu, formats, dtype).scans
     if formats.bounded == torch.float32:
-        chunk = LaunchConfig(4, 1, 32 if formats.value_size <= 128 else 16, registers=ALL_REGISTERS)
+        chunk = LaunchConfig(4, 1, 32, registers=ALL_REGISTERS)
         return LinearConfigs(chunk, chunk, chunk, scans)
     if not gpu.is_hopper:
         chunk = LaunchConfig(8, 1, 32, registers=ALL_REGISTERS)

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from seqmix.ops.kernels import configs
-from seqmix.ops.kernels.configs import Formats, Gpu, formats_for
+from seqmix.ops.kernels.configs import Formats, Gpu
 from seqmix.ops.kernels.launch import launch, pad_aligned, trim
 from seqmix.ops.linear.arguments import LinearInputs, LinearOptions, gates_channels, sequence_count
 from seqmix.ops.linear.kernels.channel_backward import linear_bwd_chunk
 from seqmix.ops.linear.kernels.channel_forward import linear_fwd_chunk
 from seqmix.ops.linear.kernels.chunk_backward import delta_bwd_chunk, delta_bwd_gather
 from seqmix.ops.linear.kernels.chunk_forward import FACTORS, Chunks, delta_fwd_chunk
-from seqmix.ops.linear.kernels.configs import bounded_dtype, channel_configs, head_configs
+from seqmix.ops.linear.kernels.configs import bounded_dtype, channel_configs, formats_of, head_configs
 from seqmix.ops.linear.kernels.layout import Sizes, prepare_chunk_indices, slot_count
 from seqmix.ops.linear.kernels.scan import Vectors
 from seqmix.ops.linear.kernels.scans import Scanned, Scans
@@ -44,8 +44,8 @@ def new_saved(inputs: LinearInputs) -> list[Tensor]:
     ``Vectors``. What is kept for each slot is held as rows, since a symbolic size that could be 0 or 1 would
     tie a compiled graph to its value.
     """
-    k, v, gpu = inputs.k, inputs.v, configs.gpu_of(inputs.k.device)
-    formats = formats_for(gpu, k.dtype, k.shape[-1], v.shape[-1])
+    v, gpu = inputs.v, configs.gpu_of(inputs.k.device)
+    formats = formats_of(gpu, inputs)
     (slots, parts), heads, chunk = _slots_and_parts(inputs, gpu, formats), v.shape[2], formats.chunk
     summary = formats.key_size * (formats.value_size + formats.key_size) // chunk
     float_rows = heads * (slots * FACTORS.value + sequence_count(inputs) * parts * summary)
@@ -86,8 +86,8 @@ class LinearCall:
     def __init__(self, inputs: LinearInputs, options: LinearOptions, saved: Sequence[Tensor]) -> None:
         q, k, v, beta, g, erase, initial_state, cu_seqlens = inputs
         self.given, self.options, self.by_channel = inputs, options, gates_channels(inputs)
-        gpu, (_, length, heads, value_size) = configs.gpu_of(q.device), v.shape
-        formats = formats_for(gpu, q.dtype, k.shape[3], value_size)
+        gpu, (_, length, heads, _) = configs.gpu_of(q.device), v.shape
+        formats = formats_of(gpu, inputs)
         if q.dtype == torch.float32 and not options.allow_tf32:
             formats = formats._replace(precision="tf32x3")
         self.formats, self.sizes = formats, Sizes(length, heads, heads // k.shape[2])
