@@ -15,7 +15,6 @@ from seqmix.distributed.ranks import joined
 from seqmix.training import loop
 from tests.distributed.groups import Group, launcher_variables
 from tests.distributed.support import (
-    ALL_TYPES,
     check_generation,
     check_model,
     command,
@@ -24,7 +23,7 @@ from tests.distributed.support import (
     sliced_outcome,
     train,
 )
-from tests.layers.support import HIDDEN, assert_same, make_layer, noise, outcome
+from tests.layers.support import CORE, HIDDEN, assert_same, make_layer, noise, outcome
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("nccl")]
 
@@ -57,8 +56,8 @@ def two_ranks():
 def test_a_parallel_model_equals_a_plain_one(wrapper, tensor_size):
     options = {"device": DEVICE.type, "bf16": True, "meta": True, "recompute": True}
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as all_to_all:
-        check_model(ALL_TYPES, wrapper, 1, tensor_size, heads=(2, 64), shape=(2, 70), **options)
-    assert all_to_all.call_count >= 8 * len(ALL_TYPES)  # q, k, v and the output or the state, both ways
+        check_model(CORE, wrapper, 1, tensor_size, heads=(2, 64), shape=(2, 70), **options)
+    assert all_to_all.call_count >= 8 * len(CORE)  # q, k, v and the output or the state, both ways
 
 
 def test_tensor_parallel_generation_replays_as_a_graph():

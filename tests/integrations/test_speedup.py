@@ -121,15 +121,21 @@ def test_packed_rows_may_be_several_and_padded(family, mark, device):
     assert relative_error(model.lm_head(hidden[ids > 0]), expected) < 1e-4
 
 
-def test_glm5_next_keeps_documents_apart_in_one_row(calls):
+def test_glm5_next_keeps_documents_apart_in_one_row(calls, monkeypatch):
     model, ids = make_peer("glm5_next"), IDS[:1, :36]
     expected = torch.cat([model(torch.tensor([part])).last_hidden_state for part in DOCUMENTS], 1)
     positions = torch.cat([torch.arange(len(part)) for part in DOCUMENTS])[None]
     hf.speed_up()
-    assert relative_error(model(ids, position_ids=positions).last_hidden_state, expected) < 1e-4
+    module, first = modeling_modules()["glm5_next"], len(DOCUMENTS[0])
+    assert relative_error(model(ids[:, :first]).last_hidden_state, expected[:, :first]) < 1e-4
     assert len(calls) == 1
-    with pytest.raises(ValueError, match="only in a batch of one row"):
-        model(ids.expand(2, -1), position_ids=positions)
+    if hasattr(module, "create_compression_mask"):
+        assert relative_error(model(ids, position_ids=positions).last_hidden_state, expected) < 1e-4
+        with pytest.raises(ValueError, match="only in a batch of one row"):
+            model(ids.expand(2, -1), position_ids=positions)
+        monkeypatch.delattr(module, "create_compression_mask")
+    with pytest.raises(ValueError, match="attention mixes packed documents"):
+        model(ids, position_ids=positions)
 
 
 def test_the_text_of_a_model_with_images_is_kept_apart_too():

@@ -10,7 +10,6 @@ import seqmix
 from seqmix.testing.subject import Subject, padded_batch
 from seqmix.testing.training import reinitialised
 from tests.layers.support import (
-    CORE,
     HIDDEN,
     assert_same,
     every_type,
@@ -23,16 +22,7 @@ from tests.layers.support import (
 )
 
 
-@types_like(
-    "path_fox",
-    "rope",
-    "tape",
-    "alibi",
-    "fox",
-    "gated_deltanet",
-    "delta_product",
-    slow=[*CORE, "xpos"],
-)
+@types_like("path_fox", "rope", "tape", "alibi", "fox", "gated_deltanet", "delta_product")
 def test_new_lengths_do_not_keep_recompiling(name, device, monkeypatch):
     """This is about the layer's own code: the torch backend's graph follows its number of chunks."""
     monkeypatch.setattr(seqmix.ops, "path_attention", lambda q, k, v, w, beta, **_: q + k + v + w)

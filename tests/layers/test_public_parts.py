@@ -163,7 +163,9 @@ def test_history_keeps_rows_as_rows_and_any_dtype():
 
 
 def test_unpad_is_inherited_only_with_the_mix():
-    assert all(cls.unpad for cls in TYPES[:-1])
+    # These three attend outside the ops, and so need the guard against another document's NaN.
+    guarded = {cls.__name__ for cls in TYPES[:-1] if not cls.unpad}
+    assert guarded == {"FIREAttention", "T5Attention", "XPosAttention"}
     assert type("Same", (seqmix.layers.PaTHAttention,), {}).unpad
     assert not with_mix(None).unpad
     assert not SequenceMixer.unpad

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -89,9 +90,18 @@ def _call_decoder(decoder: nn.Module, *arguments: Any, **keywords: Any) -> Any:
     keywords = {name: value for name, value in keywords.items() if name not in _MARKS}
     if varlen is None:
         return nn.Module.__call__(decoder, *arguments, **keywords)
-    if type(decoder).__name__ == "Glm5NextTextModel" and varlen["position_ids"].shape[0] > 1:
-        raise ValueError("GLM-5-Next's attention keeps packed documents apart only in a batch of one row")
+    if type(decoder).__name__ == "Glm5NextTextModel":
+        _check_sparse_attention(decoder, rows=len(varlen["position_ids"]))
     return nn.Module.__call__(decoder, **named | keywords | varlen)
+
+
+def _check_sparse_attention(decoder: nn.Module, rows: int) -> None:
+    """GLM-5-Next's attention picks its keys by a mask of its own, which may not know the documents."""
+    make_mask = getattr(inspect.getmodule(decoder), "create_compression_mask", None)
+    if make_mask is None or "cu_seq_lens_q" not in inspect.signature(make_mask).parameters:
+        raise ValueError("in this version of transformers, GLM-5-Next's attention mixes packed documents")
+    if rows > 1:
+        raise ValueError("GLM-5-Next's attention keeps packed documents apart only in a batch of one row")
 
 
 def _convolution(
