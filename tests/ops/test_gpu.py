@@ -142,6 +142,24 @@ def test_the_end_of_a_tensor_past_2_to_the_31_elements(op):
     case.assert_close(results, exact_results(op, last, upstream, **options), upstream, "random")
 
 
+@pytest.mark.xdist_group("most-of-the-memory")
+def test_path_fox_trains_on_65536_tokens_in_8_gib():
+    case = Case(PATH, "triton", torch.bfloat16, (128, 128), gated=True, bounded=False)
+    inputs = case.inputs(65536, "random", heads=16)
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    case.run(inputs, {"out": inputs["v"]})
+    assert torch.cuda.max_memory_allocated() - held < 8 * 2**30
+
+
+@each_case(op=PATH, backend="triton", dtype=HALF)
+@pytest.mark.parametrize("length", [700, 2048, 2700])
+def test_a_rebuilt_tree_gives_the_same_bits_at_any_depth(case, length):
+    inputs = case.inputs(length, heads=2)
+    expected, upstream = case.run(inputs, recompute=False)
+    assert_identical(case.run(inputs, upstream, recompute=True)[0], expected)
+
+
 @each_case(backend="triton", dtype=HALF)
 def test_new_lengths_compile_next_to_nothing(case, monkeypatch):
     from triton import knobs

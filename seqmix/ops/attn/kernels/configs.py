@@ -62,11 +62,9 @@ def path_configs(gpu: Gpu, formats: Formats) -> PathConfigs:
         warps, stages = (4 if size <= 128 else 8, 2) if gpu.is_hopper else (8, 1)
         # With 16 rows to a warp, a slice of a tile's columns is already in the right threads.
         join = LaunchConfig(8, stages, 128 if gpu.is_hopper and size > 64 else 64, 32, ALL_REGISTERS)
-        return PathConfigs(
-            *[LaunchConfig(warps, registers=ALL_REGISTERS)] * 4,
-            *(join, join, LaunchConfig(4 if gpu.is_hopper else 8, registers=ALL_REGISTERS)),
-            *[LaunchConfig(warps, stages, registers=ALL_REGISTERS)] * 3,
-        )
+        leaf, loop = (LaunchConfig(warps, depth, registers=ALL_REGISTERS) for depth in (1, stages))
+        carry = leaf._replace(warps=4) if gpu.is_hopper else leaf
+        return PathConfigs(leaf, leaf, leaf, leaf, join, join, carry, loop, loop, loop)
     if not gpu.is_hopper:
         leaf, fwd_join = LaunchConfig(8 if wide else 4, registers=ALL_REGISTERS), LaunchConfig(4, 2, 64, 32)
         return PathConfigs(

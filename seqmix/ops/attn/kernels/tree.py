@@ -165,6 +165,7 @@ def path_bwd_join(
     first_key: Pointer,
     query_end: Pointer,
     count: Scalar,
+    above_stride: Scalar,
     level: Scalar,
     padded: Scalar,
     levels: Scalar,
@@ -188,7 +189,7 @@ def path_bwd_join(
     other = (half ^ 1) << level
     rows = tl.minimum(1 << level, chunks - other) * CHUNK
     sibling = product_at(tree.products, head, half ^ 1, level, chunks, K)
-    d_up = d_above.products + (head * (halves // 2) + half // 2) * (K * K)
+    d_up = d_above.products + head * above_stride + (half // 2).to(tl.int64) * (K * K)
     has_above = level < levels - 2  # The top level's halves have no product.
 
     total = tl.zeros([TILE, K], tl.float32)
@@ -226,27 +227,28 @@ def leaf_gradients(
 ) -> Tree:
     """``d_tree`` with ``[B * H, chunks, K, K]`` for its products: the gradients of those of the leaves.
 
-    Unless the tree ``is_kept``, they overwrite its upper levels' products, which lowers the peak of memory.
+    Unless the tree ``is_kept``, every other level overwrites the products above it, which saves memory.
     """
     assert tree.products is not None
     sizes, size, config = plan.sizes, plan.formats.key_size, plan.configs.bwd_join
     if sizes.levels == 1:  # Nothing is carried.
         return d_tree._replace(products=d_tree.keys.new_zeros(plan.key_heads, 2, size, size))
-    d_tree = d_tree._replace(products=d_tree.keys)  # a stand-in, which the first launch does not read
+    above = d_tree.keys  # a stand-in, which the first launch does not read
     for level in reversed(range(sizes.levels - 1)):
         halves, dtype = plan.chunks >> level, d_tree.keys.dtype
-        if level == 0 and not is_kept and tree.products.itemsize == dtype.itemsize:
-            d_products = tree.products.view(dtype)[:, halves:]
+        if level % 2 == 0 and not is_kept and tree.products.itemsize == dtype.itemsize:
+            d_products = tree.products.view(dtype)[:, -halves:]
         else:
             d_products = d_tree.keys.new_empty(plan.key_heads, halves, size, size)
-        tensors = tree, d_tree, d_products, first_key, query_end
         plan.launch(
             path_bwd_join,
             plan.key_heads * halves * (size // config.tile),
             config,
-            *(*tensors, d_products.stride(0) // size**2, level, sizes.padded, sizes.levels, sizes.group),
+            *(tree, d_tree._replace(products=above), d_products, first_key, query_end),
+            *(d_products.stride(0) // size**2, above.stride(0)),
+            *(level, sizes.padded, sizes.levels, sizes.group),
             TILE=config.tile,
             LOOP_TILE=config.loop_tile,
         )
-        d_tree = d_tree._replace(products=d_products)
-    return d_tree
+        above = d_products
+    return d_tree._replace(products=above)
