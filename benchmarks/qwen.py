@@ -39,7 +39,7 @@ SIDES = {
 }
 # The relative error of the logits beyond which a side is wrong, and is not timed.
 LIMIT = 0.1
-REPEATS = 5
+REPEATS = 3
 TUNE_MS = 12
 WARM_UP_PROCESSES = 12
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
@@ -186,6 +186,8 @@ def page(run: Record) -> str:
     rows = [["", "training step, ms", "its peak, GiB", "prompts, ms", "a new token, ms", "error"]]
     for side, title in SIDES.items():
         train, decode = f"train-{side}", f"generate-{side}"
+        if not {train, decode} & parts.keys():
+            continue
         times = cell(decode, "prompt_ms", ".1f"), cell(decode, "token_ms", ".1f")
         memory = cell(train, "peak_bytes", ".1f", 2**30)
         rows.append([title, cell(train, "ms", ".1f"), memory, *times, cell(train, "error", ".3f")])

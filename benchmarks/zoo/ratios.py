@@ -154,7 +154,6 @@ def reach_kernels(name: str, shape: Shape) -> None:
 
 @contextmanager
 def _unpruned() -> Iterator[None]:
-    """The layers have no option for it."""
     with mock.patch.object(ops, "attention", partial(ops.attention, prune=False)):
         yield
 

@@ -140,6 +140,11 @@ class SoftmaxMixer(SequenceMixer):
         mixed = mixed.flatten(-2)
         return self.o_proj(mixed * getattr(self, self.gate_name)(x).sigmoid() if self._output_gate else mixed)
 
+    def attention_defaults(self) -> dict[str, Any]:
+        sinks = self.sinks if self._sinks else None
+        options = {"scale": self._scale, "sinks": sinks, "softcap": self._softcap, "prune": self._prune}
+        return {name: value for name, value in options.items() if value is not None}
+
     def op_head_dim(self) -> int:
         return max(self.head_dim, self.head_v_dim)
 
@@ -150,18 +155,13 @@ class SoftmaxMixer(SequenceMixer):
             setattr(self, self.gate_name, nn.Linear(*sizes, bias=bool(self._bias), **self.factory_kwargs()))
 
     def _normed(self, x: Tensor, name: str) -> Tensor:
-        norm, group = getattr(self, name), self._tensor_group
+        norm = getattr(self, name)
         if self.qk_norm != "full":
             return norm(x.unflatten(-1, (-1, self.head_dim)), backend=self.backend).flatten(-2)
-        if group is None:
+        if x.shape[-1:] == norm.normalized_shape:
             return norm(x, backend=self.backend)
-        squares = group.share(group.sum(upcast(x).square().sum(-1, keepdim=True)))  # of every rank's heads
+        squares = self.sum_of_shares(upcast(x).square().sum(-1, keepdim=True))
         return (x * (squares / norm.normalized_shape[0] + norm.eps).rsqrt() * norm.gain()).to(x.dtype)
-
-    def _mix_context(self, x: Tensor, **call: Any) -> MixContext:
-        sinks = self.sinks if self._sinks else None
-        defaults = {"scale": self._scale, "sinks": sinks, "softcap": self._softcap, "prune": self._prune}
-        return super()._mix_context(x, attention_defaults=defaults, **call)
 
 
 @register("nope")

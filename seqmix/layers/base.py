@@ -182,6 +182,14 @@ class SequenceMixer(nn.Module, ABC):
         rank, ranks = self._shard
         return x if ranks == 1 else x.chunk(ranks, dim)[rank]
 
+    def sum_of_shares(self, x: Tensor) -> Tensor:
+        """Return the sum of every rank's `x` under tensor parallelism, as for a norm across heads, or `x`."""
+        return x if self._tensor_group is None else self._tensor_group.share(self._tensor_group.sum(x))
+
+    def attention_defaults(self) -> dict[str, Any]:
+        """Return the options that the context's attention takes unless `mix` gives others."""
+        return {}
+
     def backends(self, device: torch.device, dtype: torch.dtype) -> dict[str, str]:
         """Map `op_name` to the backend that would run it there. Raise `ValueError` if none can."""
         if self.op_name is None:
@@ -232,7 +240,9 @@ class SequenceMixer(nn.Module, ABC):
         return [clear_padding(y if packing is None else packing.unpack(y), real) for y in results]
 
     def _mix_context(self, x: Tensor, **call: Any) -> MixContext:
-        return MixContext(x.shape, x.device, self.backend, **call)
+        return MixContext(
+            x.shape, x.device, self.backend, attention_defaults=self.attention_defaults(), **call
+        )
 
     def _run_stages(self, tokens: Tokens, context: MixContext) -> Tokens:
         mix = self.mix if self.unpad or self.passes_states else self._guarded_mix

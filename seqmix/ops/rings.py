@@ -50,6 +50,12 @@ def write(ring: Tensor, x: Tensor, start: Tensor, stop: Tensor) -> None:
     ring[slots] = _select(position < stop[:, None], take(x, first - start, count).to(ring.dtype), ring[slots])
 
 
+def fill(ring: Tensor, x: Tensor) -> None:
+    """``write`` all of ``x`` from position 0, in a tenth of the launches."""
+    tokens, slots = x.shape[1], ring.shape[1]
+    ring[:, :tokens] = x if tokens <= slots else x[:, -slots:].roll(tokens % slots, 1)
+
+
 def _run(start: Tensor, count: int) -> Tensor:
     return start[:, None] + torch.arange(count, device=start.device)
 

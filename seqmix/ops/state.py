@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from seqmix.ops import rings
 from seqmix.ops.checks import Shapes
 from seqmix.ops.tracing import is_readable
 
@@ -103,6 +104,7 @@ class DecodeMetadata:
         self.seqlens = CacheSeqlens(seqlens, after)
         self.tokens, self.max_rollback, self.reach = tokens, max_rollback, reach
         self.has_padding, self.is_first = counts is not None, not states.tensors
+        self.is_whole_prompt = self.is_first and not self.has_padding  # so the host knows every position
         self.prefix = ""  # of the keys of the layer that is running
         self.recalled: set[str] = set()
         self.states, self._lengths = states, lengths
@@ -130,6 +132,13 @@ class DecodeMetadata:
         if grow is not None and (larger := grow(state)) is not state:
             state, states.tensors[key] = larger, _fields(larger)
         return state
+
+    def append(self, ring: Tensor, x: Tensor) -> None:
+        """Put the real tokens of this call's ``x`` into ``ring``."""
+        if self.is_whole_prompt:
+            rings.fill(ring, x)
+        else:
+            rings.write(ring, x, self.seqlens.before[:, 0], self.seqlens.after[:, 0])
 
     def discard_layer(self) -> None:
         """Drop the states that the running layer has made in this first call."""

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from seqmix.layers import SequenceMixer
+from seqmix.layers import SequenceMixer, SoftmaxMixer
 from seqmix.testing.subject import NAN, Subject, assert_same, case, outcome, require, set_decay, tokens
 
 # The lengths of a row's documents, and of the padding after them.
@@ -170,6 +170,9 @@ def head_sizes(subject: Subject) -> None:
     for key_size, value_size in ((32, 64), (64, 32), (8, 8), (34, 17), (96, 192)):
         sizes = subject.known(head_dim=key_size, head_v_dim=value_size)
         layer = subject.build(**sizes)
+        if isinstance(layer, SoftmaxMixer) and not type(layer).mix.__module__.startswith("seqmix."):
+            del sizes["head_v_dim"]  # It inherits the option, and its own mix may well need equal sizes.
+            layer = subject.build(**sizes)
         with case(str(sizes)):
             check_reference(layer, tokens(layer, 1, 70))
 

@@ -3,6 +3,7 @@
 A key is frozen once it has been carried to the cache's boundary. Queries then meet it as in plain attention.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -132,9 +133,9 @@ def grown(cache: State, decode: DecodeMetadata, window: int | None) -> State:
     return cache._replace(**larger)
 
 
-def freeze(cache: AnyKVCache, keys: Tensor, start: Tensor, stop: Tensor) -> None:
-    """Write the leading ``keys [B, T, H, K]`` at the positions from ``start`` to ``stop``."""
+def freeze(cache: AnyKVCache, keys: Tensor, write: Callable[[Tensor, Tensor], None]) -> None:
+    """Store ``keys [B, T, H, K]``. ``write`` puts tokens into a ring."""
     keys = keys.to(cache.sizes.dtype)
     sizes = keys.abs().amax(-1).clamp(min=torch.finfo(keys.dtype).tiny)
-    rings.write(cache.keys.transpose(1, 2), keys / sizes[..., None], start, stop)
-    rings.write(cache.sizes.transpose(1, 2), sizes, start, stop)
+    write(cache.keys.transpose(1, 2), keys / sizes[..., None])
+    write(cache.sizes.transpose(1, 2), sizes)

@@ -13,6 +13,7 @@ A call of a few tokens runs on the decode kernels. Any other is the ordinary op 
 tokens, merged with attention over the frozen keys.
 """
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -57,16 +58,15 @@ def cached_attention(
         out, lse = decoder.plain_step(inputs)
         return results(kv_cache.trimmed(out, v.shape[3]), lse, options)
 
-    length, new_length = (seqlens[:, 0] for seqlens in decode.seqlens)
-    if decode.most(length, 1):
+    if decode.most(decode.seqlens.before[:, 0], 1):
         out, lse = _attend(decoder, inputs, options)
     else:
         # Prompts differ in length, and on a GPU SDPA may make a new plan for each.
         out, lse = dispatch("attention", inputs, options, chosen if q.is_cuda else backend)
-    kv_cache.freeze(cache, inputs.k, length, new_length)
+    kv_cache.freeze(cache, inputs.k, decode.append)
     for ring, x in ((cache.v, inputs.v), (cache.g, inputs.g)):
         if ring is not None and x is not None:
-            rings.write(ring.transpose(1, 2), x, length, new_length)
+            decode.append(ring.transpose(1, 2), x)
     return results(kv_cache.trimmed(out, v.shape[3]), lse, options)
 
 
@@ -184,9 +184,9 @@ def _continue(
             committing = {name: rings.keep_first(x[:, :passed], moved) for name, x in recent.items()}
             _fold(decode, cache, decoder, committing, boundary, new_boundary, backend)
 
-    rings.write(values, v, length, new_length)
+    decode.append(values, v)
     for name, x in new.items():
-        rings.write(getattr(cache, name), x, length, new_length)
+        decode.append(getattr(cache, name), x)
     return out.to(v.dtype), lse
 
 
@@ -205,6 +205,6 @@ def _fold(
     )
     if decode.most(start, 1):
         decoder.carry(crossing)
-    kv_cache.freeze(cache, carried, start, stop)
+    kv_cache.freeze(cache, carried, partial(rings.write, start=start, stop=stop))
     if cache.gates is not None and gates is not None:
         rings.write(cache.gates.transpose(1, 2), gates, start, stop)

@@ -32,7 +32,7 @@ def cached_convolution(
         return convolution_step(decode.seqlens, ring, x, weight, bias, unit_length)
 
     length, most = decode.seqlens.before[:, 0], 0 if decode.is_first else gap
-    joined = rings.rejoin(ring, x, length - gap, length, most)
+    joined = rings.rejoin(ring, x, length - gap, length, most) if most else x
     y = short_convolution(joined, weight, bias=bias, unit_length=unit_length, backend=backend)
-    rings.write(ring, x, length, decode.seqlens.after[:, 0])
+    decode.append(ring, x)
     return y[:, most:]

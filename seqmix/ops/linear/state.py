@@ -90,14 +90,16 @@ def _continue(
     queries = rings.take(inputs.q, committed - length, most + decode.tokens) if most else inputs.q
     initial = torch.where((committed > 0)[:, None, None, None], cache.state.mT, 0)
 
-    def run_to(stop: Tensor) -> tuple[Tensor, Tensor]:
-        kept = {name: rings.keep_first(x, stop - committed) for name, x in recent.items()}
+    def run_to(stop: Tensor | None) -> tuple[Tensor, Tensor]:
+        kept = {
+            name: x if stop is None else rings.keep_first(x, stop - committed) for name, x in recent.items()
+        }
         return dispatch(LinearInputs(queries, **kept, initial_state=initial), options, backend)
 
-    out, state = run_to(new_length)
+    out, state = run_to(None if decode.is_whole_prompt else new_length)
     if decode.max_rollback:
         _, state = run_to(new_committed)
         for name, x in new.items():
-            rings.write(getattr(cache, name), x, length, new_length)
+            decode.append(getattr(cache, name), x)
     cache.state.copy_(state.mT)
     return rings.take(out, length - committed, decode.tokens) if most else out
