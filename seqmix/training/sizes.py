@@ -52,14 +52,29 @@ def choose_sizes(device: torch.device, pattern_length: int, flags: Mapping[str, 
 
 def read_model_options(path: Path) -> dict[str, Any]:
     """The arguments of `HybridConfig` in a TOML or JSON file, which may be a saved model's config.json."""
-    options = (tomllib if path.suffix == ".toml" else json).loads(path.read_text(encoding="utf-8-sig"))
+    options = _parsed(path)
     if not isinstance(options, dict):
         raise ValueError(f"{path} must hold an object, got a {type(options).__name__}")
     names = [field.name for field in fields(HybridConfig) if field.init and field.name != "extra"]
     if "model_type" in options:
         saved = HybridConfig.from_dict(options)
         return {name: value for name in names if (value := getattr(saved, name)) is not None}
+    if flags := [name for name in vars(CPU_SIZES) if name in options and name not in names]:
+        raise ValueError(
+            f"{path} describes the model only; give {flags[0]} as --{flags[0].replace('_', '-')}"
+        )
     check_option_names(str(path), options, names)
     for name in options.keys() & vars(CPU_SIZES):
         checked_size(name, options[name])
     return options
+
+
+def _parsed(path: Path) -> Any:
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; give a file, such as {path / 'config.json'}")
+    is_toml, data = path.suffix.lower() == ".toml", path.read_bytes()
+    try:
+        return (tomllib if is_toml else json).loads(data.decode(json.detect_encoding(data)))
+    except (ValueError, RecursionError) as error:
+        form = "TOML" if is_toml else "JSON, and its name does not end in .toml"
+        raise ValueError(f"{path} is not valid {form}: {error}") from error

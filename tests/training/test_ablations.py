@@ -18,6 +18,7 @@ from seqmix.distributed.ranks import Ranks
 from seqmix.layers import registry
 from seqmix.training import loop
 from seqmix.training.corpus import Corpus
+from seqmix.training.sizes import read_model_options
 from seqmix.training.text import read_text
 from tests.training.support import files_in, weights_file
 
@@ -152,6 +153,9 @@ def test_a_config_file_gives_each_layer_its_options_and_flags_override_it(run):
     ("content", "message"),
     [
         ("{", "Expecting property name"),
+        ("hidden_size: 16", r"model.json is not valid JSON, and its name does not end in \.toml"),
+        pytest.param("[" * 100_000, "not valid JSON", id="nested"),
+        ('{"seq_len": 8}', "give seq_len as --seq-len"),
         ("[]", "must hold an object"),
         ('{"layers": "path"}', "'layers'"),
         ('{"num_layers": "2"}', "num_layers must be"),
@@ -164,6 +168,20 @@ def test_a_mistake_in_the_config_is_one_line(content, message, run):
     Path("model.json").write_text(content)
     assert re.fullmatch(f".*: --config: .*{message}.*\n", run(f"train {SMALL} --config model.json", 1))
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("name", "content"), [("model.TOML", "# café\r\nnum_heads = 2\r\n"), ("model.json", '{"num_heads": 2}')]
+)
+def test_a_config_file_may_be_saved_in_any_unicode_encoding(name, content, encoding, tmp_path):
+    (tmp_path / name).write_bytes(content.encode(encoding))
+    assert read_model_options(tmp_path / name) == {"num_heads": 2}
+
+
+def test_a_folder_as_the_config_is_pointed_to_its_file(run):
+    Path("saved").mkdir()
+    assert re.search("saved is a folder; .*saved.config.json", run(f"train {SMALL} --config saved", 1))
 
 
 def test_a_type_of_ones_own_trains_resumes_with_its_dropout_and_generates(run):
