@@ -64,6 +64,16 @@ def test_the_manuals_recurrence_is_about_40_lines_and_generates(page):
     assert page.ids.shape == (1, 8)
 
 
+def test_the_manuals_softmax_follows_its_window_and_grouped_heads(page):
+    options = {"num_heads": 4, "num_kv_heads": 2, "window": 3}
+    rope = seqmix.build("rope", HIDDEN, softcap=0.5, dtype=torch.float64, **options)
+    capped = seqmix.build("capped", HIDDEN, cap=0.5, dtype=torch.float64, **options)
+    capped.load_state_dict(rope.state_dict())
+    x = noise(2, 9, HIDDEN, like=rope)
+    torch.testing.assert_close(capped(x), rope(x))
+    check_layer("capped", laws=["packing", "cache_padding", "cache_rollback"], **options)
+
+
 def test_cacheable_must_be_the_truth(page):
     with pytest.raises(AssertionError, match=r"'cache_splits': NotImplementedError: RunningSum cannot take"):
         check_layer(page.RunningSum, laws="cache_splits")
