@@ -1,6 +1,7 @@
 """The cache's size, and the errors that bad input gets. Its laws are in `seqmix.testing`."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -48,6 +49,18 @@ def test_a_compiled_layer_takes_a_cache():
     )
     y = torch.cat([compiled(part, cache=cache) for part in x.split([68, 1, 1], 1)], 1)
     torch.testing.assert_close(y, layer(x))
+
+
+def test_a_cached_call_never_writes_torchs_tf32_flag(device, request):
+    """Other threads would see it, even if it were put back."""
+    layer, matmul = seqmix.build("path_fox", HIDDEN, 2, device=device), torch.backends.cuda.matmul
+    x, cache = noise(1, 201, HIDDEN, like=layer), layer.new_cache(1)
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", before))
+    with mock.patch.object(type(matmul), "__setattr__") as write:
+        for part in x.split([100, 100, 1], 1):
+            layer(part, cache=cache)
+    write.assert_not_called()
 
 
 X = torch.zeros(2, 1, HIDDEN, dtype=torch.float64)
