@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 from seqmix.distributed import context_parallel, tensor_parallel
 from tests.distributed.support import whole_of
+from tests.integrations.families import make_stock, transformers
 from tests.integrations.support import assert_freshly_initialised, hf, make_model, random_ids
 
 pytestmark = pytest.mark.xdist_group("gloo")
@@ -21,8 +22,14 @@ def own(x):
     return x.chunk(2, dim=1)[dist.get_rank()]
 
 
-def check_slices():
-    whole = make_model()
+def make_twin(is_swapped, auto_class="AutoModelForCausalLM"):
+    if is_swapped:
+        return hf.swap_mixers(make_stock("llama", auto_class), into="path", layers=[1])
+    return getattr(transformers, auto_class).from_config(make_model().config)
+
+
+def check_slices(is_swapped):
+    whole = make_twin(is_swapped) if is_swapped else make_model()
     model = context_parallel(copy.deepcopy(whole), dist.group.WORLD)
     mask, bounds = torch.arange(12)[None] >= 2, torch.tensor([0, 4, 9, 12])
     positions = torch.cat([torch.arange(size) for size in bounds.diff()])[None]
@@ -41,8 +48,8 @@ def check_slices():
     torch.testing.assert_close(loss, whole(IDS, labels=IDS).loss)
 
 
-def check_refusals():
-    model = context_parallel(make_model(), dist.group.WORLD)
+def check_refusals(is_swapped):
+    model = context_parallel(make_twin(is_swapped), dist.group.WORLD)
     for name in ("position_ids", "seq_idx"):
         with pytest.raises(ValueError, match=f"a slice of {name} cannot show where documents start"):
             model(own(IDS), **{name: own(torch.arange(12)[None] % 4)})
@@ -50,6 +57,12 @@ def check_refusals():
         model(own(IDS), cu_seq_lens_q=torch.tensor([0, 6]))
     with pytest.raises(ValueError, match="labels need shift_labels"):
         model(own(IDS), labels=own(IDS))
+    with pytest.raises(ValueError, match="labels need shift_labels"):
+        model.forward(own(IDS), None, None, None, None, own(IDS))
+    classifier = make_twin(is_swapped, "AutoModelForSequenceClassification")
+    with pytest.raises(ValueError, match="a sequence classifier needs each row's last token"):
+        context_parallel(classifier, dist.group.WORLD)(own(IDS))
+    assert context_parallel(classifier, None)(IDS).logits.shape == (1, 2)
 
 
 def check_sharded_initialisation():
@@ -69,9 +82,10 @@ def test_a_model_sharded_on_meta_is_initialised_whole(groups):
     groups[2].run(check_sharded_initialisation)
 
 
+@pytest.mark.parametrize("is_swapped", [False, True])
 @pytest.mark.parametrize("check", [check_slices, check_refusals])
-def test_context_parallel_equals_one_process_or_refuses(check, groups):
-    groups[2].run(check)
+def test_context_parallel_equals_one_process_or_refuses(check, is_swapped, groups):
+    groups[2].run(check, is_swapped)
 
 
 def check_tensor_parallel():

@@ -88,6 +88,24 @@ class Call:
         return self.cache
 
 
+def check_sliced_labels(labels: Tensor | None, shift_labels: Tensor | None) -> None:
+    """For a language model under context parallelism."""
+    if labels is not None and shift_labels is None:
+        raise ValueError(
+            "under context parallelism labels need shift_labels beside them, shifted before slicing: "
+            "a slice's last target is on the next rank"
+        )
+
+
+def check_whole_rows(split: TokenSplit | None) -> None:
+    """For a sequence classifier, which would score each slice as if it were the row."""
+    if split is not None:
+        raise ValueError(
+            "a sequence classifier needs each row's last token, which context parallelism gives to one rank; "
+            "call context_parallel(model, None) first"
+        )
+
+
 def _check_slice(boundaries: Tensor | None, seq_idx: Tensor | None, position_ids: Tensor | None) -> None:
     """Refuse what would need the other ranks' tokens. No value is read, so every rank refuses alike."""
     for name, marks in (("seq_idx", seq_idx), ("position_ids", position_ids)):

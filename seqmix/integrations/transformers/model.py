@@ -17,6 +17,7 @@ from transformers.utils import can_return_tuple
 
 from seqmix.integrations.transformers.base import SeqmixPreTrainedModel
 from seqmix.integrations.transformers.cache import CACHE_KEYWORD, OwnCacheGeneration
+from seqmix.integrations.transformers.calls import check_sliced_labels, check_whole_rows
 from seqmix.integrations.transformers.config import SeqmixConfig
 from seqmix.models.backbone import LanguageModel
 from seqmix.models.config import HybridConfig
@@ -120,11 +121,8 @@ class SeqmixForCausalLM(LanguageModel, _ModelWithHead, OwnCacheGeneration, Gener
         With `skip_logits=True` the loss comes without logits, which are never held whole. That is the
         default in `Trainer`'s training steps, which are known by their `num_items_in_batch`.
         """
-        if self._split is not None and labels is not None and kwargs.get("shift_labels") is None:
-            raise ValueError(
-                "under context parallelism labels need shift_labels beside them, shifted before slicing: "
-                "a slice's last target is on the next rank"
-            )
+        if self._split is not None:
+            check_sliced_labels(labels, kwargs.get("shift_labels"))
         can_skip = labels is not None and self.loss_function is ForCausalLMLoss
         if skip_logits and not can_skip:
             raise ValueError("skip_logits=True needs labels, and the model's default loss_function")
@@ -199,6 +197,7 @@ class SeqmixForSequenceClassification(_ModelWithHead):
         **kwargs: Any,
     ) -> SequenceClassifierOutputWithPast:
         """Padding is what `attention_mask` hides, and every `config.pad_token_id`."""
+        check_whole_rows(self._split)
         cache = past_key_values if cache is None else cache
         out = self._decode(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, **kwargs)
         hidden = out.last_hidden_state

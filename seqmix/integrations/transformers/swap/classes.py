@@ -4,9 +4,10 @@ In memory a config keeps its family's `model_type`, by which peft and tokenizers
 """
 
 import functools
+import inspect
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from seqmix.integrations.families import FAMILIES, check_option
 from seqmix.integrations.transformers.cache import OwnCacheGeneration
+from seqmix.integrations.transformers.calls import check_sliced_labels, check_whole_rows
 from seqmix.integrations.transformers.swap import blocks
 from seqmix.integrations.transformers.swap.decoder import NoRotation, SwappedDecoder
 from seqmix.models import rebuild, remote_code
@@ -159,8 +161,27 @@ def config_class(family: str) -> Any:
     config = _subclass(stocks[""].config_class, _Config)
     for head, stock in stocks.items():
         model = _subclass(stock, Swapped, *_BASES.get(head, ()), config_class=config, _stock=stock)
+        if head in ("ForCausalLM", "ForSequenceClassification"):
+            model.forward = _checked_forward(stock, head)
         getattr(transformers, f"AutoModel{head}").register(config, model, exist_ok=True)
     return config
+
+
+def _checked_forward(stock: Any, head: str) -> Callable[..., Any]:
+    """The stock `forward`, which takes a slice for a whole row. Trainer and `generate` read its signature."""
+    signature = inspect.signature(stock.forward)
+
+    @functools.wraps(stock.forward)
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        split = self.base_model._split
+        if head == "ForSequenceClassification":
+            check_whole_rows(split)
+        elif split is not None:
+            labels = signature.bind(self, *arguments, **keywords).arguments.get("labels")
+            check_sliced_labels(labels, keywords.get("shift_labels"))
+        return stock.forward(self, *arguments, **keywords)
+
+    return forward
 
 
 def model_classes(family: str) -> Mapping[type, Any]:
