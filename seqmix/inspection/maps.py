@@ -87,7 +87,10 @@ def _observe(
     if layer._shard[1] > 1:
         raise ValueError("attention maps need every head, but tensor parallelism leaves this rank a share")
     if cache is not None and cache.lengths.any():
-        raise ValueError("attention maps need whole sequences, but the cache holds earlier tokens")
+        raise ValueError(
+            "attention maps need whole sequences, but the cache holds earlier tokens; "
+            "run with no cache, which in transformers' generate is use_cache=False"
+        )
     device = tokens[0].device
     # Dropout, as in an adapter, must draw for the layer's own pass what it would have drawn.
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):

@@ -264,6 +264,7 @@ def test_the_manuals_first_example_runs_on_a_small_checkpoint(tmp_path, monkeypa
     Path("text.txt").write_text("the books\n" * 2)
     exec(code.replace("max_steps=1000", "max_steps=1, use_cpu=True").replace("=40", "=2"), {})
     assert "It was a" in capsys.readouterr().out
+    assert transformers.AutoTokenizer.from_pretrained("hybrid")("It was a").input_ids
     assert types_of(transformers.AutoModelForCausalLM.from_pretrained("hybrid")) == ["gated_deltanet", "path"]
 
 

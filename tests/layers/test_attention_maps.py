@@ -142,7 +142,7 @@ def test_a_model_gives_its_layers_in_order_with_an_empty_cache_too():
         maps, seqmix.attention_maps(model, ids, attention_mask=MASK, cache=cache), strict=True
     ):
         torch.testing.assert_close(cached.weights, one.weights)
-    with pytest.raises(ValueError, match="the cache holds earlier tokens"):
+    with pytest.raises(ValueError, match=r"the cache holds earlier tokens.*use_cache=False"):
         seqmix.attention_maps(model, ids, cache=cache)
     model(ids, cache=cache)  # Nothing is left watching, or broken.
     assert [one.weights.shape for one in seqmix.attention_maps(model, ids[:, :0])] == [(2, 2, 0, 0)] * 3
