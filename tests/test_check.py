@@ -30,9 +30,9 @@ def test_the_torch_backend_passes(capsys):
     assert cli.main(QUICK) == 0
     captured = capsys.readouterr()
     assert [(row[0], row[-1]) for row in table_rows(captured.out)] == [
-        (op, "ok") for op in cases.OPS for _ in range(1 if op in accuracy.CHANNEL_GATED else 2)
+        (op, "ok") for op in cases.OPS for _ in range(1 if op in ("kda", "gla") else 2)
     ]
-    assert "17/17" in captured.err
+    assert "18/18" in captured.err
 
 
 def test_a_slightly_wrong_gate_gradient_fails_only_the_gated_case(monkeypatch, capsys):

@@ -178,8 +178,8 @@ def select(ops: Sequence[str], precisions: Sequence[str], head_sizes: Sequence[i
             # With no matrix product in them, tf32 would only repeat fp32.
             sizes = [size for size in head_sizes if size > 1 or op != "rotation"]
             pairs = [] if precision == "tf32" else [(size, size) for size in sizes]
-        # Without a gate, kda is delta_rule and gla is mamba2, and gated_deltanet2 takes the same kernels.
-        extras = (True,) if op in accuracy.CHANNEL_GATED else (False, True)
+        # Without a gate, kda is delta_rule and gla is mamba2.
+        extras = (True,) if op in ("kda", "gla") else (False, True)
         cases += [Case(op, precision, *pair, extra) for pair in pairs for extra in extras]
     return list(dict.fromkeys(cases))
 

@@ -19,7 +19,15 @@ from seqmix.testing.accuracy import (
     relative_error,
 )
 from tests.kernels.compiler import GPUS
-from tests.ops import test_extremes, test_isolation, test_laws, test_packing, test_pytorch, test_recurrence
+from tests.ops import (
+    test_extremes,
+    test_isolation,
+    test_laws,
+    test_packing,
+    test_pytorch,
+    test_recurrence,
+    test_replay,
+)
 from tests.ops.cases import BOTH, DEVICE, HALF, boundaries, cases, interpreted_only_if, packing, tokens
 
 FORMS = KDA, GDN2, GLA, MAMBA2 = *CHANNEL_GATED, "mamba2"
@@ -83,8 +91,12 @@ def test_laws_of_documents(case, law):
     law(case)
 
 
-@each_form(slow=[KDA], backend="triton", bounded=True)
-@laws(test_pytorch.test_custom_ops_pass_opcheck)
+@each_form(slow=[KDA], op=(KDA, GLA), backend="triton", bounded=True)
+@laws(
+    test_pytorch.test_custom_ops_pass_opcheck,
+    test_pytorch.test_one_dynamic_graph_serves_every_length,
+    test_replay.test_a_plan_follows_new_values_and_boundaries,
+)
 def test_laws_of_the_custom_op(case, law):
     law(case)
 
@@ -147,12 +159,13 @@ def test_keys_of_very_different_lengths(case):
     case.check(inputs, "random", {"out": inputs["v"].flip(1)}, halve_beta=True)
 
 
-@each_form(GDN2, op=GDN2, gated=BOTH)
+@each_form(GDN2, op=GDN2, dtype=(torch.float32, HALF), gated=BOTH)
 def test_an_erase_term_beside_one_gate_for_a_head(case):
-    inputs = case.inputs(40, states=1)
+    inputs = case.inputs(40, groups=2, states=1)
+    inputs["k"] *= 1 + 3 * case.gated
     if case.gated:
         inputs["g"] = inputs["g"][..., 0]
-    case.check(inputs)
+    case.check(inputs, normalize_qk=case.gated)
 
 
 @each_form(KDA, backend="triton", dtype=HALF)
@@ -234,6 +247,14 @@ def test_budgets(case, family, halve_beta):
     results, upstream = case.run(inputs)
     exact = exact_results(case.op, inputs, upstream, judge="torch")
     case.assert_close(results, exact, upstream, family, halve_beta=halve_beta)
+
+
+@pytest.mark.gpu
+@each_form(GDN2, op=GDN2, backend="triton", dtype=torch.bfloat16)
+def test_a_heads_one_gate_keeps_its_budget_beside_an_erase_term(case):
+    """The channels' gradients nearly cancel in their sum."""
+    inputs = case.inputs(1024, "vocab", rates=(1e-4, 1e-4), halve_beta=True)
+    case.check(inputs | {"g": inputs["g"][..., 0]}, "vocab", halve_beta=True)
 
 
 @pytest.mark.gpu

@@ -12,15 +12,12 @@ from seqmix.ops.any_length import for_any_length
 from seqmix.ops.backends import working_dtype
 from seqmix.ops.custom_op import custom_op, present
 from seqmix.ops.linear import chunked
-from seqmix.ops.linear.arguments import LinearInputs, LinearOptions, gates_channels, sequence_count
+from seqmix.ops.linear.arguments import LinearInputs, LinearOptions, sequence_count
 
 
 def linear_attention(inputs: LinearInputs, options: LinearOptions) -> tuple[Tensor, Tensor]:
     if inputs.q.numel() == 0:
         return chunked.linear_attention(inputs, options)
-    if inputs.erase is not None and not gates_channels(inputs):  # Only those kernels take an erase term.
-        g = inputs.v.new_zeros(()) if inputs.g is None else inputs.g[..., None]
-        inputs = inputs._replace(g=g.expand(inputs.erase.shape))
     out, state, *_ = forward(inputs, options)
     return out, state
 

@@ -4,7 +4,8 @@
     dQ = read * (dO S') + dA_qk K
     dK = write * (U dS') - beta recall * (F S') + dA_qk' Q  +  what the UT transform gives
 
-This is for one gate a head, or none. Without ``beta`` the terms in ``F`` drop out, and the scan writes dV.
+This is for one gate a head, or none. An erase term takes the terms in ``F`` that recall from dK. With neither
+it nor ``beta`` they drop out, and the scan writes dV.
 
 A gate acts on every term that straddles it: pairs of tokens on either side, reads of ``S`` at or after it,
 writes before it, and the decay of ``S`` itself. Each is summed as it is, with no difference of large
@@ -25,12 +26,14 @@ from seqmix.ops.kernels.tiles import (
     cells,
     diagonal,
     downcast,
+    lag,
     load_rows,
     prefetch_block,
     prefetch_rows,
     program,
     store_rows,
     store_scalars,
+    strict_lower,
 )
 from seqmix.ops.kernels.ut_transform import ut_transform_bwd
 from seqmix.ops.linear.kernels.chunk_forward import (
@@ -106,7 +109,8 @@ def delta_bwd_chunk(
     them. If it is to, ``gradients.k`` is None, and dK overwrites the first rows of the chunk's ``dS'``.
     """
     DTYPE: tl.constexpr = scanned.d_states.dtype.element_ty
-    SOLVES: tl.constexpr = inputs.beta is not None
+    SOLVES: tl.constexpr = chunks.A_kk is not None
+    ERASES: tl.constexpr = inputs.erase is not None
     head, slot = program(heads)
     index = slot * heads + head
     start, tokens = chunk_span(chunk_indices, slot, length, CHUNK)
@@ -150,13 +154,16 @@ def delta_bwd_chunk(
 
     if SOLVES:
         pairs = tl.dot(f, tl.trans(u), None, PRECISION) * decay
-        if NORMALIZE:
+        if NORMALIZE and not ERASES:
             pairs *= tl.load(factor(factors, index, KEY, CHUNK))[:, None]
         gram = tl.zeros([CHUNK, CHUNK], tl.float32)
         for column in range(0, K, LOOP_TILE):
             keys = load_rows(inputs.k + column, key_row, key_heads, live, K, LOOP_TILE)
-            gram = tl.dot(keys, tl.trans(keys), gram, PRECISION)
+            erase = load_rows(inputs.erase + column, row, heads, live, K, LOOP_TILE) if ERASES else keys
+            gram = tl.dot(erase, tl.trans(keys), gram, PRECISION)
         d_gram, through_ut = ut_transform_bwd(pairs, gram, beta, DTYPE)
+        if ERASES:  # The two triangles go to different vectors.
+            dL, dL_t = strict_lower(d_gram), tl.where(lag(CHUNK) < 0, d_gram, 0.0)
         d_beta += tl.sum(through_ut, 1)
         if inputs.g is not None:
             straddling += beta[:, None] * through_ut
@@ -187,7 +194,8 @@ def delta_bwd_chunk(
             d_recalled = (
                 tl.dot(f, state, None, PRECISION) * tl.load(factor(factors, index, RECALL, CHUNK))[:, None]
             )
-            recalled = tl.sum(d_recalled * keys, 1)
+            erase = load_rows(inputs.erase + column, row, heads, live, K, TILE).to(DTYPE) if ERASES else keys
+            recalled = tl.sum(d_recalled * erase, 1)
             d_beta -= recalled
         d_k = tl.dot(u, d_state, None, PRECISION) * tl.load(factor(factors, index, WRITE, CHUNK))[:, None]
         if inputs.g is not None:
@@ -195,7 +203,12 @@ def delta_bwd_chunk(
         if SOLVES:
             if inputs.g is not None:
                 from_here -= beta * recalled
-            d_k = tl.dot(d_gram, keys, d_k - beta[:, None] * d_recalled, PRECISION)
+            if ERASES:
+                d_erase = tl.dot(dL, keys, -beta[:, None] * d_recalled, PRECISION)
+                store_rows(gradients.erase + column, row, heads, live, K, d_erase)
+                d_k = tl.dot(dL_t, erase, d_k, PRECISION)
+            else:
+                d_k = tl.dot(d_gram, keys, d_k - beta[:, None] * d_recalled, PRECISION)
         d_k = tl.dot(dA_qk_t, queries, d_k, PRECISION)
         if gradients.k is None:
             # The product with dS has read these columns. A barrier here would stop the loop's pipelining.
@@ -203,7 +216,7 @@ def delta_bwd_chunk(
         else:
             store_rows(gradients.k + column, row, heads, live, K, d_k)
 
-    if SOLVES:
+    if inputs.beta is not None:
         if not NORMALIZE:
             d_beta /= tl.load(factor(factors, index, KEY, CHUNK))
         store_scalars(gradients.beta, row, heads, live, d_beta)

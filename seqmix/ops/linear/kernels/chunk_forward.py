@@ -4,8 +4,9 @@ With ``G`` the chunk's running sum of ``g`` and ``D[i, j] = exp(G_i - G_j)`` on 
 
     A_kk = X * D        A_qk = scale * (Q K') * D
 
-where ``X`` is the ungated UT transform, which only the delta rule has. Normalising q and k only scales rows,
-so it goes into the factors here and the vectors themselves are never rounded again.
+where ``X`` is the delta rule's ungated UT transform. An erase term may need its gate to keep ``X`` bounded,
+so there ``D`` goes in before the solve. Normalising q and k only scales rows, so it goes into the factors
+here and the vectors themselves are never rounded again.
 """
 
 from typing import NamedTuple
@@ -74,9 +75,14 @@ def _gate_cumsum(g: Tile) -> Tile:
 
 
 @triton.jit
-def reciprocal_length(x: Tile) -> Tile:
+def _square(x: Tile) -> Tile:
     x = x.to(tl.float32)
-    return tl.rsqrt(tl.sum(x * x, 1) + 1e-6)
+    return tl.sum(x * x, 1)
+
+
+@triton.jit
+def reciprocal_length(x: Tile) -> Tile:
+    return tl.rsqrt(_square(x) + 1e-6)
 
 
 @triton.jit
@@ -116,15 +122,16 @@ def delta_fwd_chunk(
     queries = load_rows(inputs.q, row // shared, heads // shared, live, K)
     ones = tl.full([CHUNK], 1.0, tl.float32)
     strength = ones if inputs.beta is None else load_scalars(inputs.beta, row, heads, live)
+    erase = keys if inputs.erase is None else load_rows(inputs.erase, row, heads, live, K)
 
+    query_scale, key_scale, recall_scale = ones * scale, ones, 1.0
     if NORMALIZE:
         query_scale, key_scale = reciprocal_length(queries) * scale, reciprocal_length(keys)
-        recall_scale = key_scale
-    elif inputs.beta is None:
-        query_scale, key_scale, recall_scale = ones * scale, ones, 1.0
-    else:
-        size, key_scale = direction_size(tl.sum(keys.to(tl.float32) * keys.to(tl.float32), 1), strength)
-        strength, recall_scale, query_scale = strength * size, 1.0, ones * scale
+        if inputs.erase is None:
+            recall_scale = key_scale
+    elif chunks.A_kk is not None:
+        size, key_scale = direction_size(_square(keys), strength if inputs.erase is None else _square(erase))
+        strength *= size
     total = (
         tl.zeros([CHUNK], tl.float32)
         if inputs.g is None
@@ -144,14 +151,19 @@ def delta_fwd_chunk(
     # Read back, the factors arrive in the products' register layout, and no tile has to be rearranged.
     tl.debug_barrier()
 
-    gram = tl.dot(keys, tl.trans(keys), None, PRECISION)
+    gram = tl.dot(erase, tl.trans(keys), None, PRECISION)
     A_qk = tl.dot(queries, tl.trans(keys), None, PRECISION)
     key_scale = tl.load(factor(factors, index, KEY, CHUNK))
-    gram *= key_scale[:, None] * key_scale[None, :] if NORMALIZE else key_scale[None, :]
+    gram *= (
+        key_scale[:, None] * key_scale[None, :] if NORMALIZE and inputs.erase is None else key_scale[None, :]
+    )
     A_qk *= key_scale[None, :]
     decay = chunk_decay(factors, index, inputs.g is not None, CHUNK)
     A_qk *= decay * tl.load(factor(factors, index, QUERY, CHUNK))[:, None]
     tl.store(block(chunks.A_qk, index, CHUNK, CHUNK), downcast(A_qk, chunks.A_qk.dtype.element_ty))
-    if inputs.beta is not None:
+    if inputs.erase is not None:
+        inverse = ut_transform(gram * decay, strength, chunks.A_kk.dtype.element_ty, PRECISION)
+        tl.store(block(chunks.A_kk, index, CHUNK, CHUNK), inverse)
+    elif inputs.beta is not None:
         inverse = ut_transform(gram, strength, chunks.A_kk.dtype.element_ty, PRECISION)
         tl.store(block(chunks.A_kk, index, CHUNK, CHUNK), downcast(inverse * decay, inverse.dtype))

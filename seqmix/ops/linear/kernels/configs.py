@@ -42,9 +42,8 @@ def bounded_dtype(formats: Formats) -> tl.dtype:
     return tl.float32 if formats.bounded == torch.float32 else tl.float16
 
 
-@functools.cache
-def head_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConfigs:
-    """For input of ``dtype``, with one gate for a head or with none."""
+def _delta_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConfigs:
+    """For the delta rule with one gate for a head, or with none."""
     if formats.bounded == torch.float32:
         small = LaunchConfig(8 if formats.key_size > 64 else 4, 1, 32, registers=ALL_REGISTERS)
         backward = LaunchConfig(8, 1, 16, 16, ALL_REGISTERS)
@@ -71,18 +70,22 @@ def head_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConfig
 
 
 @functools.cache
-def channel_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConfigs:
-    """With a gate for each channel. A chunk kernel's tile is the key channels that it takes at a time."""
-    scans = head_configs(gpu, formats, dtype).scans
-    if formats.bounded == torch.float32:
-        chunk = LaunchConfig(4, 1, 32, registers=ALL_REGISTERS)
-        return LinearConfigs(chunk, chunk, chunk, scans)
-    if not gpu.is_hopper:
-        chunk = LaunchConfig(8, 1, 32, registers=ALL_REGISTERS)
-        return LinearConfigs(chunk, chunk, chunk, scans)
-    # A third tile of vectors leaves no room for a third stage, so the scans fetch ahead into the L2 cache.
-    stages = 2 if formats.key_size <= 128 else 1
-    scan = scans.forward._replace(stages=stages, loop_tile=stages, registers=ALL_REGISTERS)
-    scans = ScanConfigs(scan, scan, scans.summary._replace(stages=stages), scan, scans.chain)
-    chunk = LaunchConfig(4, 1, 64, registers=ALL_REGISTERS)
-    return LinearConfigs(chunk, chunk, chunk, scans)
+def linear_configs(
+    gpu: Gpu, formats: Formats, dtype: torch.dtype, by_channel: bool, solves: bool, erases: bool
+) -> LinearConfigs:
+    """For input of ``dtype``. A chunk kernel's tile is the key channels that it takes at a time."""
+    configs, is_tuned = (
+        _delta_configs(gpu, formats, dtype),
+        gpu.is_hopper and formats.bounded == torch.float16,
+    )
+    if by_channel:
+        warps = 8 if formats.bounded == torch.float16 and not is_tuned else 4
+        chunk = LaunchConfig(warps, 1, 64 if is_tuned else 32, registers=ALL_REGISTERS)
+        configs = LinearConfigs(chunk, chunk, chunk, configs.scans)
+    if is_tuned and (erases or (by_channel and solves)):
+        # A third tile of vectors leaves no room for a third stage, so the scans prefetch into the L2 cache.
+        scans, stages = configs.scans, 2 if formats.key_size <= 128 else 1
+        scan = scans.forward._replace(stages=stages, loop_tile=stages, registers=ALL_REGISTERS)
+        summary = scans.summary._replace(stages=stages)
+        configs = configs._replace(scans=ScanConfigs(scan, scan, summary, scan, scans.chain))
+    return configs

@@ -2,7 +2,7 @@
 
 The forward prepares every chunk at once, and then scans with the state on chip. The backward scans forward
 again for each chunk's state, scans back for its gradient, and then does every chunk at once. A gate for each
-channel has chunk kernels of its own, and an erase term always comes with such a gate.
+channel has chunk kernels of its own.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from seqmix.ops.linear.kernels.channel_backward import linear_bwd_chunk
 from seqmix.ops.linear.kernels.channel_forward import linear_fwd_chunk
 from seqmix.ops.linear.kernels.chunk_backward import delta_bwd_chunk, delta_bwd_gather
 from seqmix.ops.linear.kernels.chunk_forward import FACTORS, Chunks, delta_fwd_chunk
-from seqmix.ops.linear.kernels.configs import bounded_dtype, channel_configs, formats_of, head_configs
+from seqmix.ops.linear.kernels.configs import bounded_dtype, formats_of, linear_configs
 from seqmix.ops.linear.kernels.layout import Sizes, prepare_chunk_indices, slot_count
 from seqmix.ops.linear.kernels.scan import Vectors
 from seqmix.ops.linear.kernels.scans import Scanned, Scans
@@ -91,7 +91,9 @@ class LinearCall:
         if q.dtype == torch.float32 and not options.allow_tf32:
             formats = formats._replace(precision="tf32x3")
         self.formats, self.sizes = formats, Sizes(length, heads, heads // k.shape[2])
-        self.configs = (channel_configs if self.by_channel else head_configs)(gpu, formats, q.dtype)
+        self.configs = linear_configs(
+            gpu, formats, q.dtype, self.by_channel, _solves(inputs), erase is not None
+        )
         self.constants = {
             "NORMALIZE": options.normalize_qk,
             "K": formats.key_size,
@@ -104,9 +106,9 @@ class LinearCall:
         if g is not None:
             g = _for_channels(g, formats.key_size) if self.by_channel else pad_aligned(g.float())
         beta = None if beta is None else pad_aligned(beta.float())
-        self.inputs = Tokens(
-            q, k, v, beta, g, None if erase is None else _for_channels(erase, formats.key_size)
-        )
+        if erase is not None:  # Without a gate for each channel, it goes into products as it is.
+            erase = _for_channels(erase if self.by_channel else erase.to(k.dtype), formats.key_size)
+        self.inputs = Tokens(q, k, v, beta, g, erase)
         self.initial = self._as_state(initial_state)
 
         # A hook on saved tensors may have laid them out afresh.
@@ -120,7 +122,7 @@ class LinearCall:
         self.scans = Scans(
             Vectors(rest[0].view(-1, formats.key_size), *rest[1:])
             if self.by_channel
-            else Vectors(None, q, k),
+            else Vectors(None, q, k, self.inputs.erase),
             self.chunks,
             summaries,
             None if cu_seqlens is None else pad_aligned(cu_seqlens.int()),

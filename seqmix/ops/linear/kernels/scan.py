@@ -4,8 +4,8 @@
     O  = read * (Q S) + A_qk U                   F  = A_kk' dU
     S <- decay S + K' (write * U)                dS <- decay dS + Q' (read * dO) - E' (beta recall * F)
 
-With one gate for a head ``E`` is ``K``. With a gate for each channel, the vectors come decayed and ``decay``
-is diagonal. With no erase term there is no ``A_kk``: ``U = V`` and ``F = dU``.
+In the delta rule ``E`` is ``K``. With a gate for each channel, the vectors come decayed and ``decay`` is
+diagonal. With no erase term there is no ``A_kk``: ``U = V`` and ``F = dU``.
 
 Value channels are independent, so a program owns ``TILE`` of them. It holds everything transposed, which
 makes its own tiles the left operand of every product and keeps them in registers.
@@ -39,7 +39,7 @@ from seqmix.ops.linear.kernels.layout import sequence_span
 
 
 class Vectors(NamedTuple):
-    """q and k; or, with a gate for each channel, what channel_forward.py makes of them."""
+    """q, k and any erase term; or, with a gate for each channel, what channel_forward.py makes of them."""
 
     total: Tensor | None  # [slots * HV, K] exp(G_last)
     q: Tensor  # [B, T, HV, K] Q * exp(G)
@@ -64,6 +64,7 @@ def _prefetch_chunk(
     index: Scalar,
     row: Scalar,
     heads: Scalar,
+    shared: Scalar,
     tokens: Scalar,
     K: tl.constexpr,
     V: tl.constexpr,
@@ -73,7 +74,9 @@ def _prefetch_chunk(
     live = tl.arange(0, CHUNK) < tokens
     for field in tl.static_range(6):
         if sources[field] is not None:
-            if field < 4:
+            if field < 2:
+                prefetch_rows(sources[field], row // shared, heads // shared, live, K)
+            elif field < 4:
                 prefetch_rows(sources[field], row, heads, live, K if field < 3 else V)
             else:
                 prefetch_rows(sources[field], index.to(tl.int64) * CHUNK, 1, live, CHUNK)
@@ -171,11 +174,11 @@ def delta_fwd_scan(
         if AHEAD > 0:
             coming = (chunk + AHEAD) * CHUNK
             row = (start.to(tl.int64) + coming) * heads + head
-            _prefetch_chunk(sources, index + AHEAD * heads, row, heads, tokens - coming, K, V, CHUNK)
+            _prefetch_chunk(sources, index + AHEAD * heads, row, heads, shared, tokens - coming, K, V, CHUNK)
         keys = load_tokens(k, place, key_column)
         u = tl.trans(load_tokens(v, place, value_column))
         if A_kk is not None:
-            erasers = keys if erase is None else load_tokens(erase, place, key_column)
+            erasers = keys if erase is None else load_tokens(erase, place, head * K)
             u -= _factor(factor_rows, index, RECALL) * product(state, tl.trans(erasers), None, PRECISION)
             u *= _factor(factor_rows, index, BETA)
             u = product(u, tl.trans(A_kk.load([index * CHUNK, 0])), None, PRECISION)
@@ -246,7 +249,7 @@ def delta_bwd_scan(
         if AHEAD > 0:
             coming = chunk - AHEAD
             row, left = (start.to(tl.int64) + coming * CHUNK) * heads + head, tl.where(coming < 0, 0, CHUNK)
-            _prefetch_chunk(sources, index - AHEAD * heads, row, heads, left, K, V, CHUNK)
+            _prefetch_chunk(sources, index - AHEAD * heads, row, heads, shared, left, K, V, CHUNK)
         keys = load_tokens(k, place, key_column)
         queries = load_tokens(q, place, key_column)
         do = tl.trans(load_tokens(d_out, place, value_column))
@@ -262,7 +265,7 @@ def delta_bwd_scan(
         d_state = product(_factor(factor_rows, index, READ) * do, queries, d_state, PRECISION)
         if A_kk is not None:
             erasure = -_factor(factor_rows, index, BETA) * _factor(factor_rows, index, RECALL)
-            erasers = keys if erase is None else load_tokens(erase, place, key_column)
+            erasers = keys if erase is None else load_tokens(erase, place, head * K)
             d_state = product(erasure * f, erasers, d_state, PRECISION)
 
     if d_initial is not None:
