@@ -43,9 +43,11 @@ from seqmix.ops.linear.kernels.levels import (
     laid_like,
     level_count,
     load_gates,
+    multiply_add,
     on_diagonal,
     spans,
     spans_to,
+    stream_rows,
 )
 
 # Below this, float16 keeps too few digits of a row of A_kk for U to be divided by beta.
@@ -64,7 +66,7 @@ def _afresh(x: Scalar) -> Scalar:
 
 @triton.jit
 def _load(x: Pointer, row: Scalar, heads: Scalar, live: Tile, K: tl.constexpr, like: Tile) -> Tile:
-    return tl.trans(load_rows(x, row, heads, live, K, like.shape[0]).to(like.dtype))
+    return tl.trans(stream_rows(x, row, heads, live, K, like.shape[0]).to(like.dtype))
 
 
 @triton.jit
@@ -75,6 +77,8 @@ def _store(dx: Pointer, row: Scalar, heads: Scalar, live: Tile, K: tl.constexpr,
 @triton.jit
 def _prefetch_tile(
     inputs: tl.tuple,
+    scanned: tl.tuple,
+    index: Scalar,
     row: Scalar,
     heads: Scalar,
     key_row: Scalar,
@@ -82,6 +86,7 @@ def _prefetch_tile(
     live: Tile,
     column: Scalar,
     K: tl.constexpr,
+    V: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     prefetch_rows(inputs.g + column, row, heads, live, K, TILE)
@@ -89,6 +94,8 @@ def _prefetch_tile(
     prefetch_rows(inputs.k + column, key_row, key_heads, live, K, TILE)
     if inputs.erase is not None:
         prefetch_rows(inputs.erase + column, row, heads, live, K, TILE)
+    prefetch_rows(scanned.states + column, index * V, 1, tl.full([V], 1, tl.int1), K, TILE)
+    prefetch_rows(scanned.d_states + column, index * V, 1, tl.full([V], 1, tl.int1), K, TILE)
 
 
 @triton.jit
@@ -104,6 +111,8 @@ def _beta(factors: Pointer, index: Scalar, NORMALIZE: tl.constexpr, CHUNK: tl.co
 def _through_levels(
     d_q: Tile,
     d_k: Tile,
+    d_erase: Tile,
+    d_g: Tile,
     d_pairs: Tile,
     gates: Tile,
     queries: Tile,
@@ -112,28 +121,28 @@ def _through_levels(
     ERASES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """What the pairs give to dQ, dK, dE and dg. Unless there is an erase term, dE is part of dK.
-
-    The first three add up in the operands' format, from the level with the fewest terms.
-    """
+    """Add what the pairs give to dQ, dK, dE and dg. Unless there is an erase term, dE is part of dK."""
     DTYPE: tl.constexpr = d_pairs.dtype
     CHUNK: tl.constexpr = d_pairs.shape[0]
     token, zeros = tl.arange(0, CHUNK)[None, :], tl.zeros_like(d_k)
-    d_erase, d_g = zeros, tl.zeros(keys.shape, tl.float32)
     for level in tl.range(level_count(CHUNK), num_stages=1):
         between, d_corners = spans(level, d_pairs), corners(d_pairs, level)
         decay = downcast(tl.exp2(tl.dot(gates, tl.trans(between), None, PRECISION)), DTYPE)
         erasers = by_half(token, level, keys, erase) if ERASES else keys
-        d_x = decay * downcast(tl.dot(erasers * decay, d_corners, None, PRECISION), DTYPE)
+        d_x = multiply_add(
+            decay, downcast(tl.dot(multiply_add(erasers, decay), d_corners, None, PRECISION), DTYPE)
+        )
         readers = by_half(token, level, keys, queries)
         d_q += by_half(token, level, zeros, d_x)
-        d_k += by_half(token, level, d_x, zeros)
-        terms = readers * d_x
-        d_y = downcast(tl.dot(readers * decay, tl.trans(d_corners), None, PRECISION), DTYPE) * decay
+        terms, d_early = multiply_add(readers, d_x), by_half(token, level, d_x, zeros)
+        d_k += d_early
+        d_y = multiply_add(
+            decay, downcast(tl.dot(multiply_add(readers, decay), tl.trans(d_corners), None, PRECISION), DTYPE)
+        )
         if ERASES:
             d_erase += by_half(token, level, zeros, d_y)
         d_k += by_half(token, level, d_y, zeros) if ERASES else d_y
-        d_g = tl.dot(terms + erasers * d_y, between, d_g, PRECISION)
+        d_g = tl.dot(multiply_add(erasers, d_y, terms), between, d_g, PRECISION)
     return d_q, d_k, d_erase, d_g
 
 
@@ -163,6 +172,7 @@ def linear_bwd_chunk(
     """
     DTYPE: tl.constexpr = scanned.d_states.dtype.element_ty
     SOLVES: tl.constexpr = scanned.u is not None
+    ERASES: tl.constexpr = inputs.erase is not None
     head, slot = program(heads)
     index = slot * heads + head
     start, tokens = chunk_span(chunk_indices, slot, length, CHUNK)
@@ -172,20 +182,18 @@ def linear_bwd_chunk(
         return
     key_row, key_heads, factors = row // shared, heads // shared, chunks.factors
 
-    prefetch_rows(d_out, row, heads, live, V)
-    prefetch_rows(scanned.u if SOLVES else inputs.v, row, heads, live, V)
-    if SOLVES:
-        prefetch_rows(scanned.f, row, heads, live, V)
     prefetch_rows(factors, index * FACTORS, 1, tl.arange(0, 8) <= ERASURE, CHUNK)
-    do = load_rows(d_out, row, heads, live, V).to(DTYPE)
-    u = load_rows(scanned.u if SOLVES else inputs.v, row, heads, live, V).to(DTYPE)
-    _prefetch_tile(inputs, row, heads, key_row, key_heads, live, 0, K, TILE)
+    do = stream_rows(d_out, row, heads, live, V, V).to(DTYPE)
+    u = stream_rows(scanned.u if SOLVES else inputs.v, row, heads, live, V, V).to(DTYPE)
+    if SOLVES:
+        f = stream_rows(scanned.f, row, heads, live, V, V)
+    _prefetch_tile(inputs, scanned, index, row, heads, key_row, key_heads, live, 0, K, V, TILE)
     key_scale = tl.load(factor(factors, index, KEY, CHUNK))
     d_pairs = tl.dot(u, tl.trans(do), None, PRECISION) * key_scale[:, None]
     d_pairs *= tl.load(factor(factors, index, QUERY, CHUNK))[None, :]
     dL = 0.0
     if SOLVES:
-        f, beta = load_rows(scanned.f, row, heads, live, V), tl.load(factor(factors, index, BETA, CHUNK))
+        beta = tl.load(factor(factors, index, BETA, CHUNK))
         dL = tl.dot(f, tl.trans(u), None, PRECISION)
         if inputs.beta is not None:
             true_beta, is_small = _beta(factors, index, NORMALIZE, CHUNK)
@@ -207,57 +215,62 @@ def linear_bwd_chunk(
         gates = tl.trans(downcast(load_gates(inputs.g + column, row, heads, present, K, TILE), DTYPE))
         queries = _load(inputs.q + column, key_row, key_heads, present, K, gates)
         keys = _load(inputs.k + column, key_row, key_heads, present, K, gates)
-        d_diagonal = on_diagonal(d_pairs)
-        d_q = downcast(tl.dot(keys, d_diagonal, None, PRECISION), DTYPE)
-        d_k = downcast(tl.dot(queries, d_diagonal, None, PRECISION), DTYPE)
-        queries, keys = laid_like(queries, d_q), laid_like(keys, d_q)
-        erase = keys
-        if inputs.erase is not None:
-            erase = laid_like(_load(inputs.erase + column, row, heads, present, K, gates), d_q)
-        prefetch_rows(scanned.states + column, index * V, 1, tl.full([V], 1, tl.int1), K, TILE)
-        prefetch_rows(scanned.d_states + column, index * V, 1, tl.full([V], 1, tl.int1), K, TILE)
-        d_q, d_k, d_erase, d_g = _through_levels(
-            d_q, d_k, d_pairs, gates, queries, keys, erase, inputs.erase is not None, PRECISION
-        )
-        index, row, heads, tokens = _afresh(index), _afresh(row), _afresh(heads), _afresh(tokens)
-        present = tl.arange(0, CHUNK) < tokens
-        if column + TILE < K:
-            _prefetch_tile(inputs, row, heads, key_row, key_heads, present, column + TILE, K, TILE)
-
+        if ERASES:
+            erase = _load(inputs.erase + column, row, heads, present, K, gates)
         state_cells = cells(index * (V * K) + column, K, V, TILE)
-        state, d_state = tl.load(scanned.states + state_cells), tl.load(scanned.d_states + state_cells)
-        d_total = diagonal(tl.dot(tl.trans(state), d_state, None, PRECISION))
-        d_g += (d_total * tl.load(total + index * K + column + tl.arange(0, TILE)))[:, None]
-
-        between = spans_to(0, d_pairs)
-        decay = tl.exp2(tl.dot(gates, tl.trans(between), None, PRECISION))
-        d_read = tl.dot(tl.trans(state), tl.trans(do), None, PRECISION) * decay
-        d_read *= tl.load(factor(factors, index, QUERY, CHUNK))[None, :]
-        _store(gradients.q + column, row, heads, present, K, d_q + d_read)
-        terms = downcast(d_read, DTYPE) * queries
-        if SOLVES:
-            d_erased = tl.dot(tl.trans(state), tl.trans(f), None, PRECISION) * decay
-            d_erased *= tl.load(factor(factors, index, ERASURE, CHUNK))[None, :]
-            terms += downcast(d_erased, DTYPE) * erase
-            if inputs.erase is None:
-                d_k += d_erased
-            else:
-                _store(gradients.erase + column, row, heads, present, K, d_erase + d_erased)
-        d_g = tl.dot(terms, between, d_g, PRECISION)
+        state = tl.load(scanned.states + state_cells, cache_modifier=".cg")
+        d_state = tl.load(scanned.d_states + state_cells, cache_modifier=".cg")
+        kept = tl.load(total + index * K + column + tl.arange(0, TILE))
+        d_total = kept * diagonal(tl.dot(tl.trans(state), d_state, None, PRECISION))
 
         between = spans_to(CHUNK, d_pairs)
         decay = tl.exp2(tl.dot(gates, tl.trans(between), None, PRECISION))
-        d_written = tl.dot(tl.trans(d_state), tl.trans(u), None, PRECISION) * decay
-        d_written *= tl.load(factor(factors, index, KEY, CHUNK))[None, :]
-        d_k += d_written
+        queries, keys = laid_like(queries, decay), laid_like(keys, decay)
+        erase = laid_like(erase, decay) if ERASES else keys
+        decay *= tl.load(factor(factors, index, KEY, CHUNK))[None, :]
+        d_k = downcast(tl.dot(tl.trans(d_state), tl.trans(u), None, PRECISION) * decay, DTYPE)
+        d_g = tl.dot(
+            multiply_add(d_k, keys), between, tl.broadcast_to(d_total[:, None], TILE, CHUNK), PRECISION
+        )
+
+        between = spans_to(0, d_pairs)
+        decay = downcast(tl.exp2(tl.dot(gates, tl.trans(between), None, PRECISION)), DTYPE)
+        d_q = tl.dot(tl.trans(state), tl.trans(do), None, PRECISION)
+        d_q = downcast(d_q * tl.load(factor(factors, index, QUERY, CHUNK))[None, :], DTYPE)
+        d_q, d_erase = multiply_add(d_q, decay), d_k
+        terms = multiply_add(d_q, queries)
+        if SOLVES:
+            d_erased = tl.dot(tl.trans(state), tl.trans(f), None, PRECISION)
+            d_erased = downcast(d_erased * tl.load(factor(factors, index, ERASURE, CHUNK))[None, :], DTYPE)
+            d_erase = multiply_add(d_erased, decay)
+            terms = multiply_add(d_erase, erase, terms)
+            if not ERASES:
+                d_k = multiply_add(d_erased, decay, d_k)
+        d_g = tl.dot(terms, between, d_g, PRECISION)
+
+        d_diagonal = on_diagonal(d_pairs)
+        d_q = downcast(tl.dot(keys, d_diagonal, d_q.to(tl.float32), PRECISION), DTYPE)
+        d_k = downcast(tl.dot(queries, d_diagonal, d_k.to(tl.float32), PRECISION), DTYPE)
+        d_q, d_k, d_erase, d_g = _through_levels(
+            d_q, d_k, d_erase, d_g, d_pairs, gates, queries, keys, erase, ERASES, PRECISION
+        )
+
+        index, row, heads, tokens = _afresh(index), _afresh(row), _afresh(heads), _afresh(tokens)
+        present = tl.arange(0, CHUNK) < tokens
+        if column + TILE < K:
+            _prefetch_tile(
+                inputs, scanned, index, row, heads, key_row, key_heads, present, column + TILE, K, V, TILE
+            )
+        if ERASES:
+            _store(gradients.erase + column, row, heads, present, K, d_erase)
+        _store(gradients.q + column, row, heads, present, K, d_q)
         _store(gradients.k + column, row, heads, present, K, d_k)
-        d_g = tl.dot(downcast(d_written, DTYPE) * keys, between, d_g, PRECISION)
         _store(gradients.g + column, row, heads, present, K, d_g)
         if inputs.beta is not None:  # noqa: SIM102
             if any_small:
                 own_beta, is_own_small = _beta(factors, index, NORMALIZE, CHUNK)
                 so_far = load_scalars(gradients.beta, row, heads, present)
-                so_far += tl.sum(keys * d_k, 0) / own_beta
+                so_far += tl.sum(keys.to(tl.float32) * d_k, 0) / own_beta
                 store_scalars(gradients.beta, row, heads, present & is_own_small, so_far)
 
     if NORMALIZE and not GATHERED:

@@ -73,16 +73,16 @@ def _store_factors(
     CHUNK: tl.constexpr = live.shape[0]
     queries = load_rows(inputs.q, row // shared, heads // shared, live, K)
     keys = load_rows(inputs.k, row // shared, heads // shared, live, K)
+    ones = tl.full([CHUNK], 1.0, tl.float32)
+    strength = ones if inputs.beta is None else load_scalars(inputs.beta, row, heads, live)
+    if inputs.erase is not None:
+        erase = load_rows(inputs.erase, row, heads, live, K)
     query_square, key_square = _row_products(queries, queries), _row_products(keys, keys)
     overlap = _row_products(queries, keys)
     query_size, query_fit = _fit(query_square)
     key_size, key_fit = _fit(key_square)
-    strength, erase_square, recall = tl.full([CHUNK], 1.0, tl.float32), key_square, key_size
-    query_scale, key_scale = strength * scale, strength
-    if inputs.beta is not None:
-        strength = load_scalars(inputs.beta, row, heads, live)
+    query_scale, key_scale, recall = ones * scale, ones, key_size
     if inputs.erase is not None:
-        erase = load_rows(inputs.erase, row, heads, live, K)
         erase_square = _row_products(erase, erase)
         recall = _fit(erase_square)[0]
 
@@ -145,7 +145,7 @@ def linear_fwd_chunk(
     key_row, key_heads = row // shared, heads // shared
     if chunk_indices is not None and tokens < 0:
         clear_rows(out, row, heads, owned, V)
-    prefetch_rows(inputs.g, row, heads, live, K)
+    prefetch_rows(inputs.g, row, heads, live, K, TILE)
     overlap = _store_factors(inputs, factors, index, row, live, scale, heads, shared, NORMALIZE, K)
     tl.debug_barrier()  # The factors are read back, in the layout of each use.
 
@@ -173,12 +173,15 @@ def linear_fwd_chunk(
         to_end = tl.exp2(tl.dot(spans_to(CHUNK, like), gates, None, PRECISION))
         _store(decayed.k + column, row, heads, owned, K, keys * to_end)
 
-        for level in tl.range(level_count(CHUNK), num_stages=1):
-            decay = downcast(tl.exp2(tl.dot(spans(level, pairs.to(DTYPE)), gates, None, PRECISION)), DTYPE)
+        # From the top level down, each keeps its whole blocks, and the next overwrites all but their corners.
+        found = tl.zeros([CHUNK, CHUNK], tl.float32)
+        for level in tl.range(level_count(CHUNK) - 1, -1, -1, num_stages=1):
+            decay = downcast(tl.exp2(tl.dot(spans(level, found.to(DTYPE)), gates, None, PRECISION)), DTYPE)
             x = by_half(token[:, None], level, keys, queries) * decay
             y = (keys if inputs.erase is None else by_half(token[:, None], level, keys, erase)) * decay
-            in_corner = (((token ^ (1 << level))[:, None] ^ token[None, :]) & (-1 << level)) == 0
-            pairs = tl.where(in_corner, pairs + tl.dot(y, tl.trans(x), None, PRECISION), pairs)
+            in_block = ((token[:, None] ^ token[None, :]) & (-2 << level)) == 0
+            found = tl.where(in_block, tl.dot(y, tl.trans(x), None, PRECISION), found)
+        pairs = tl.where(identity(CHUNK), pairs, pairs + found)
 
     write, read = tl.load(factor(factors, index, WRITE, CHUNK)), tl.load(factor(factors, index, READ, CHUNK))
     A_qk = tl.where(lag(CHUNK) <= 0, pairs * write[:, None] * read[None, :], 0.0)

@@ -13,7 +13,7 @@ DECODE = LaunchConfig(1, tile=512, registers=64)  # its tile counts entries of t
 
 
 class ScanConfigs(NamedTuple):
-    """A scan's tile is its share of the value channels, and its loop tile the chunks that it prefetches."""
+    """A scan's tile is its share of the value channels."""
 
     forward: LaunchConfig
     states: LaunchConfig  # the backward's scan forward
@@ -81,11 +81,12 @@ def linear_configs(
     if by_channel:
         warps = 8 if formats.bounded == torch.float16 and not is_tuned else 4
         chunk = LaunchConfig(warps, 1, 64 if is_tuned else 32, registers=ALL_REGISTERS)
-        configs = LinearConfigs(chunk, chunk, chunk, configs.scans)
+        forward = chunk._replace(tile=min(formats.key_size, 128)) if is_tuned else chunk
+        configs = LinearConfigs(forward, chunk, chunk, configs.scans)
     if is_tuned and (erases or (by_channel and solves)):
-        # A third tile of vectors leaves no room for a third stage, so the scans prefetch into the L2 cache.
+        # A third tile of vectors leaves no room for a third stage.
         scans, stages = configs.scans, 2 if formats.key_size <= 128 else 1
-        scan = scans.forward._replace(stages=stages, loop_tile=stages, registers=ALL_REGISTERS)
+        scan = scans.forward._replace(stages=stages, registers=ALL_REGISTERS)
         summary = scans.summary._replace(stages=stages)
         configs = configs._replace(scans=ScanConfigs(scan, scan, summary, scan, scans.chain))
     return configs

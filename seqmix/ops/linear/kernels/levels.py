@@ -18,7 +18,7 @@ spans, and a gate's gradient is ``spans' @ ...``, which adds up only the terms t
 import triton
 import triton.language as tl
 
-from seqmix.ops.kernels.tiles import COMPILED, LOG2_E, Pointer, Scalar, Tile, load_rows
+from seqmix.ops.kernels.tiles import COMPILED, LOG2_E, Pointer, Scalar, Tile, cells
 
 # In base 2. Any lower gate, ``-inf`` included, has the same exponential: 0.
 _FLOOR = tl.constexpr(-1024.0)
@@ -30,11 +30,20 @@ def level_count(chunk: int) -> int:
 
 
 @triton.jit
+def stream_rows(
+    base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> Tile:
+    """``load_rows`` past the L1 cache, which is left to the factors and to spilled registers."""
+    addresses = cells(base + row * WIDTH, row_stride * WIDTH, live.shape[0], COLUMNS)
+    return tl.load(addresses, live[:, None], 0.0, cache_modifier=".cg")
+
+
+@triton.jit
 def load_gates(
     g: Pointer, row: Scalar, heads: Scalar, live: Tile, K: tl.constexpr, TILE: tl.constexpr
 ) -> Tile:
     """Some channels' gates, finite and in base 2."""
-    gates = load_rows(g, row, heads, live, K, TILE).to(tl.float32) * LOG2_E
+    gates = stream_rows(g, row, heads, live, K, TILE).to(tl.float32) * LOG2_E
     return tl.maximum(gates, _FLOOR, tl.PropagateNan.ALL)
 
 
@@ -44,6 +53,21 @@ def laid_like(x: Tile, like: Tile) -> Tile:
     if COMPILED and x.dtype.primitive_bitwidth == 16:
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [x, like.to(x.dtype)], x.dtype, False, 2)
     return x
+
+
+@triton.jit
+def multiply_add(a: Tile, b: Tile, c: Tile = None) -> Tile:
+    """``a * b + c``, two numbers at a time. The compiler pairs them only now and then."""
+    if COMPILED and a.dtype.primitive_bitwidth == 16:
+        fma: tl.constexpr = (
+            "fma.rn.f16x2 $0, $1, $2, $3;" if a.dtype.is_fp16() else "fma.rn.bf16x2 $0, $1, $2, $3;"
+        )
+        result = tl.inline_asm_elementwise(
+            fma, "=r,r,r,r", [a, b, tl.zeros_like(a) if c is None else c], a.dtype, True, 2
+        )
+    else:
+        result = a * b if c is None else a * b + c
+    return result
 
 
 @triton.jit

@@ -29,7 +29,6 @@ from seqmix.ops.kernels.tiles import (
     TmaDescriptor,
     load_tokens,
     power_of_two,
-    prefetch_rows,
     product,
     program,
     store_tokens,
@@ -45,41 +44,6 @@ class Vectors(NamedTuple):
     q: Tensor  # [B, T, HV, K] Q * exp(G)
     k: Tensor  # [B, T, HV, K] K * exp(G_last - G)
     erase: Tensor | None = None  # [B, T, HV, K] E * exp(G)
-
-
-class Sources(NamedTuple):
-    """The tensors behind a scan's first six descriptors."""
-
-    q: Tensor | None
-    k: Tensor
-    erase: Tensor | None
-    values: Tensor
-    A_kk: Tensor | None
-    A_qk: Tensor | None
-
-
-@triton.jit
-def _prefetch_chunk(
-    sources: tl.tuple,
-    index: Scalar,
-    row: Scalar,
-    heads: Scalar,
-    shared: Scalar,
-    tokens: Scalar,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> None:
-    """Start a chunk on its way to the L2 cache, where shared memory has no room to fetch it ahead."""
-    live = tl.arange(0, CHUNK) < tokens
-    for field in tl.static_range(6):
-        if sources[field] is not None:
-            if field < 2:
-                prefetch_rows(sources[field], row // shared, heads // shared, live, K)
-            elif field < 4:
-                prefetch_rows(sources[field], row, heads, live, K if field < 3 else V)
-            else:
-                prefetch_rows(sources[field], index.to(tl.int64) * CHUNK, 1, live, CHUNK)
 
 
 @triton.jit
@@ -132,7 +96,6 @@ def delta_fwd_scan(
     A_qk: TmaDescriptor,
     factor_rows: TmaDescriptor,
     total: TmaDescriptor,
-    sources: tl.tuple,
     factors: Pointer,
     cu_seqlens: Pointer,
     initial: Pointer,
@@ -152,7 +115,6 @@ def delta_fwd_scan(
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """Write whichever are given of: the ``final`` state, ``out``, each chunk's incoming state, and U.
 
@@ -171,10 +133,6 @@ def delta_fwd_scan(
     key_column, value_column = head // shared * K, tl.where(channel < V, head * V + channel, heads * V)
     for chunk in tl.range(0, tl.cdiv(tokens, CHUNK), num_stages=STAGES):
         index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
-        if AHEAD > 0:
-            coming = (chunk + AHEAD) * CHUNK
-            row = (start.to(tl.int64) + coming) * heads + head
-            _prefetch_chunk(sources, index + AHEAD * heads, row, heads, shared, tokens - coming, K, V, CHUNK)
         keys = load_tokens(k, place, key_column)
         u = tl.trans(load_tokens(v, place, value_column))
         if A_kk is not None:
@@ -213,7 +171,6 @@ def delta_bwd_scan(
     A_qk: TmaDescriptor,
     factor_rows: TmaDescriptor,
     total: TmaDescriptor,
-    sources: tl.tuple,
     factors: Pointer,
     cu_seqlens: Pointer,
     d_final: Pointer,
@@ -230,7 +187,6 @@ def delta_bwd_scan(
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """Write whichever are given of: ``d_initial``, the gradient of each chunk's outgoing state, and F."""
     tile, sequence_head = program(V // TILE)
@@ -246,10 +202,6 @@ def delta_bwd_scan(
     for done in tl.range(0, count, num_stages=STAGES):
         chunk = count - 1 - done
         index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
-        if AHEAD > 0:
-            coming = chunk - AHEAD
-            row, left = (start.to(tl.int64) + coming * CHUNK) * heads + head, tl.where(coming < 0, 0, CHUNK)
-            _prefetch_chunk(sources, index - AHEAD * heads, row, heads, shared, left, K, V, CHUNK)
         keys = load_tokens(k, place, key_column)
         queries = load_tokens(q, place, key_column)
         do = tl.trans(load_tokens(d_out, place, value_column))

@@ -10,7 +10,7 @@ from seqmix.ops.kernels.launch import launch, tma_rows, tma_tokens
 from seqmix.ops.linear.kernels.chunk_forward import Chunks
 from seqmix.ops.linear.kernels.configs import ScanConfigs, bounded_dtype
 from seqmix.ops.linear.kernels.layout import Sizes
-from seqmix.ops.linear.kernels.scan import Sources, Vectors, delta_bwd_scan, delta_fwd_scan
+from seqmix.ops.linear.kernels.scan import Vectors, delta_bwd_scan, delta_fwd_scan
 from seqmix.ops.linear.kernels.split import delta_scan_chain
 
 
@@ -76,19 +76,17 @@ class Scans(NamedTuple):
         **more: int,
     ) -> None:
         """Descriptors cost host time, so q and A_qk come only if the scan ``reads``."""
-        formats, vectors, (A_kk, A_qk, factors) = self.formats, self.vectors, self.chunks
-        q = vectors.q if reads else None
-        ahead = Sources(q, vectors.k, vectors.erase, values, A_kk, A_qk if reads else None)
+        formats, vectors, (A_kk, _, factors) = self.formats, self.vectors, self.chunks
+        q, A_qk = (vectors.q, self.chunks.A_qk) if reads else (None, None)
         launch(
             scan,
             self.sequences * self.parts * self.sizes.heads * width // config.tile,
             config,
-            *(self._tokens(x, formats.key_size) for x in ahead[:3]),
+            *(self._tokens(x, formats.key_size) for x in (q, vectors.k, vectors.erase)),
             self._tokens(values, config.tile),
-            *(None if x is None else tma_rows(x, formats.chunk) for x in ahead[4:]),
+            *(None if x is None else tma_rows(x, formats.chunk) for x in (A_kk, A_qk)),
             tma_rows(factors, 1),
             None if vectors.total is None else tma_rows(vectors.total, 1),
-            ahead if config.loop_tile else None,
             *(factors, self.cu_seqlens, *rest, self.parts, self.sizes.length, self.sizes.heads),
             self.sizes.heads // vectors.k.shape[2],
             K=formats.key_size,
@@ -97,7 +95,6 @@ class Scans(NamedTuple):
             PRECISION=formats.precision,
             TILE=config.tile,
             STAGES=config.stages,
-            AHEAD=config.loop_tile,
             **more,
         )
 
