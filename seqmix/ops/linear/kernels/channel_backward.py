@@ -121,7 +121,10 @@ def _through_levels(
     ERASES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """Add what the pairs give to dQ, dK, dE and dg. Unless there is an erase term, dE is part of dK."""
+    """Add what the pairs give to dQ, dK, dE and dg. Unless there is an erase term, dE is part of dK.
+
+    ``d_pairs`` has ``dL`` below the diagonal and ``dP'`` above it. This order of steps spills least.
+    """
     DTYPE: tl.constexpr = d_pairs.dtype
     CHUNK: tl.constexpr = d_pairs.shape[0]
     token, zeros = tl.arange(0, CHUNK)[None, :], tl.zeros_like(d_k)
@@ -129,16 +132,14 @@ def _through_levels(
         between, d_corners = spans(level, d_pairs), corners(d_pairs, level)
         decay = downcast(tl.exp2(tl.dot(gates, tl.trans(between), None, PRECISION)), DTYPE)
         erasers = by_half(token, level, keys, erase) if ERASES else keys
-        d_x = multiply_add(
-            decay, downcast(tl.dot(multiply_add(erasers, decay), d_corners, None, PRECISION), DTYPE)
-        )
+        d_z = downcast(tl.dot(multiply_add(erasers, decay), d_corners, None, PRECISION), DTYPE)
+        d_z = multiply_add(decay, d_z)
         readers = by_half(token, level, keys, queries)
-        d_q += by_half(token, level, zeros, d_x)
-        terms, d_early = multiply_add(readers, d_x), by_half(token, level, d_x, zeros)
-        d_k += d_early
-        d_y = multiply_add(
-            decay, downcast(tl.dot(multiply_add(readers, decay), tl.trans(d_corners), None, PRECISION), DTYPE)
-        )
+        d_q += by_half(token, level, zeros, d_z)
+        terms = multiply_add(readers, d_z)
+        d_k += by_half(token, level, d_z, zeros)
+        d_y = downcast(tl.dot(multiply_add(readers, decay), tl.trans(d_corners), None, PRECISION), DTYPE)
+        d_y = multiply_add(decay, d_y)
         if ERASES:
             d_erase += by_half(token, level, zeros, d_y)
         d_k += by_half(token, level, d_y, zeros) if ERASES else d_y
@@ -229,9 +230,8 @@ def linear_bwd_chunk(
         erase = laid_like(erase, decay) if ERASES else keys
         decay *= tl.load(factor(factors, index, KEY, CHUNK))[None, :]
         d_k = downcast(tl.dot(tl.trans(d_state), tl.trans(u), None, PRECISION) * decay, DTYPE)
-        d_g = tl.dot(
-            multiply_add(d_k, keys), between, tl.broadcast_to(d_total[:, None], TILE, CHUNK), PRECISION
-        )
+        d_g = tl.broadcast_to(d_total[:, None], TILE, CHUNK)
+        d_g = tl.dot(multiply_add(d_k, keys), between, d_g, PRECISION)
 
         between = spans_to(0, d_pairs)
         decay = downcast(tl.exp2(tl.dot(gates, tl.trans(between), None, PRECISION)), DTYPE)

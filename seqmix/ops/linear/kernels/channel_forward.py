@@ -137,11 +137,8 @@ def linear_fwd_chunk(
     head, slot = program(heads)
     index, factors = slot * heads + head, chunks.factors
     start, tokens = chunk_span(chunk_indices, slot, length, CHUNK)
-    row, live, owned = (
-        start * heads + head,
-        tl.arange(0, CHUNK) < tokens,
-        tl.arange(0, CHUNK) < tl.abs(tokens),
-    )
+    row, live = start * heads + head, tl.arange(0, CHUNK) < tokens
+    owned = tl.arange(0, CHUNK) < tl.abs(tokens)
     key_row, key_heads = row // shared, heads // shared
     if chunk_indices is not None and tokens < 0:
         clear_rows(out, row, heads, owned, V)
@@ -177,10 +174,10 @@ def linear_fwd_chunk(
         found = tl.zeros([CHUNK, CHUNK], tl.float32)
         for level in tl.range(level_count(CHUNK) - 1, -1, -1, num_stages=1):
             decay = downcast(tl.exp2(tl.dot(spans(level, found.to(DTYPE)), gates, None, PRECISION)), DTYPE)
-            x = by_half(token[:, None], level, keys, queries) * decay
+            z = by_half(token[:, None], level, keys, queries) * decay
             y = (keys if inputs.erase is None else by_half(token[:, None], level, keys, erase)) * decay
             in_block = ((token[:, None] ^ token[None, :]) & (-2 << level)) == 0
-            found = tl.where(in_block, tl.dot(y, tl.trans(x), None, PRECISION), found)
+            found = tl.where(in_block, tl.dot(y, tl.trans(z), None, PRECISION), found)
         pairs = tl.where(identity(CHUNK), pairs, pairs + found)
 
     write, read = tl.load(factor(factors, index, WRITE, CHUNK)), tl.load(factor(factors, index, READ, CHUNK))

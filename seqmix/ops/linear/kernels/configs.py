@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from seqmix.ops.kernels.configs import ALL_REGISTERS, MEDIUM_MEMORY, Formats, Gpu, LaunchConfig, formats_for
+from seqmix.ops.kernels.configs import ALL_REGISTERS, Formats, Gpu, LaunchConfig, formats_for
 from seqmix.ops.linear.arguments import LinearInputs, gates_channels
 
 DECODE = LaunchConfig(1, tile=512, registers=64)  # its tile counts entries of the state
@@ -32,8 +32,7 @@ class LinearConfigs(NamedTuple):
 def formats_of(gpu: Gpu, inputs: LinearInputs) -> Formats:
     formats = formats_for(gpu, inputs.k.dtype, inputs.k.shape[3], inputs.v.shape[3])
     # With a gate for each channel, the backward holds three tiles of whole values.
-    is_large = formats.value_size * formats.bounded.itemsize > 512
-    if gates_channels(inputs) and is_large and gpu.shared_memory < MEDIUM_MEMORY:
+    if gates_channels(inputs) and formats.value_size * formats.bounded.itemsize > 512:
         return formats._replace(chunk=16)
     return formats
 
@@ -74,14 +73,12 @@ def linear_configs(
     gpu: Gpu, formats: Formats, dtype: torch.dtype, by_channel: bool, solves: bool, erases: bool
 ) -> LinearConfigs:
     """For input of ``dtype``. A chunk kernel's tile is the key channels that it takes at a time."""
-    configs, is_tuned = (
-        _delta_configs(gpu, formats, dtype),
-        gpu.is_hopper and formats.bounded == torch.float16,
-    )
+    configs = _delta_configs(gpu, formats, dtype)
+    is_tuned = gpu.is_hopper and formats.bounded == torch.float16
     if by_channel:
         warps = 8 if formats.bounded == torch.float16 and not is_tuned else 4
         chunk = LaunchConfig(warps, 1, 64 if is_tuned else 32, registers=ALL_REGISTERS)
-        forward = chunk._replace(tile=min(formats.key_size, 128)) if is_tuned else chunk
+        forward = chunk._replace(tile=128) if is_tuned and formats.key_size == 128 else chunk
         configs = LinearConfigs(forward, chunk, chunk, configs.scans)
     if is_tuned and (erases or (by_channel and solves)):
         # A third tile of vectors leaves no room for a third stage.

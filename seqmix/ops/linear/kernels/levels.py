@@ -7,9 +7,9 @@ each token has one factor: the decay from the middle to itself, or from itself t
 
 One product serves for both ``pairs(E)`` and ``pairs(Q)``. With that factor on each token's row,
 
-    Y = E in a block's second half, K in its first        X = Q in the second half, K in the first
+    Y = E in a block's second half, K in its first        Z = Q in the second half, K in the first
 
-and ``Y X'`` has ``pairs(E)`` in the corners below the diagonal and ``pairs(Q)'`` in those above it.
+and ``Y Z'`` has ``pairs(E)`` in the corners below the diagonal and ``pairs(Q)'`` in those above it.
 
 No factor exceeds 1, whatever the gates. Its exponent is ``spans @ g``, which adds up only the gates that it
 spans, and a gate's gradient is ``spans' @ ...``, which adds up only the terms that it acts on.
