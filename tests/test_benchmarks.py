@@ -16,13 +16,14 @@ from benchmarks import report
 from benchmarks.harness import results
 from benchmarks.harness.warmup import Claims
 from benchmarks.harness.worker import JobFailed, Worker
-from benchmarks.kernels import roofline, run, table
+from benchmarks.kernels import roofline, run, sides, table
 from benchmarks.kernels.check import Check
 from benchmarks.kernels.command import main
 from benchmarks.kernels.problem import Problem
 from benchmarks.kernels.rows import ROWS, select
 from benchmarks.kernels.sides import SIDES, Sdpa, Seqmix
 from benchmarks.layers.suite import LAYERS, LayerProblem
+from seqmix import ops
 from seqmix.layers import ShortConvolution
 
 CPU = torch.device("cpu")
@@ -137,6 +138,18 @@ def test_fla_is_called_by_its_own_argument_names(pattern, function, monkeypatch)
     problem.passes(SIDES["fla"])["forward"]()
     # A misspelt name would vanish into its **kwargs.
     assert set(problem.inputs) <= set(received) <= set(parameters)
+
+
+@pytest.mark.parametrize("pattern", ["gdn-d128-8x4096", "kda-*steep", "kda-*packed"])
+def test_cudnn_gets_every_batch_packed(pattern, monkeypatch):
+    def packed_delta_rule(cu_seqlens, **inputs):
+        one_row = {name: x[None] for name, x in inputs.items()}
+        return ops.delta_rule(**one_row, cu_seqlens=cu_seqlens)[0][0], None
+
+    monkeypatch.setattr(sides, "resolve_name", lambda name: packed_delta_rule)
+    verdict = Check(Problem.draw(tiny(pattern), CPU)).judge(SIDES["cudnn"])
+    assert {"out", "dg", "dbeta"} <= verdict["errors"].keys()
+    assert not verdict["over_limit"]
 
 
 each_layer = pytest.mark.parametrize(

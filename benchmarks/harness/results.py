@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 FOLDER = Path(__file__).parents[1] / "results"
-PACKAGES = ("seqmix", "triton", "fla-core", "tilelang", "flash-qla")
+PACKAGES = ("seqmix", "triton", "fla-core", "tilelang", "flash-qla", "nvidia-cudnn-frontend")
 
 Record = dict[str, Any]
 

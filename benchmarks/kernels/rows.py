@@ -89,6 +89,7 @@ ROWS = (
     _row(DELTA_GRID, "gdn", 64, 8, 4096),
     _row(DELTA_GRID, "gdn", 256, 8, 4096),
     _row(KDA_GRID, "kda", 128, 8, 4096),
+    replace(_row(KDA_GRID, "kda", 128, 8, 4096, "-steep"), gate="steep"),
     replace(_row(KDA_GRID, "kda", 128, 1, 32768, "-k16v32"), key_heads=16, heads=32),
     replace(_row(KDA_GRID, "kda", 128, 1, 32768, "-k2v8"), key_heads=2, heads=8),
     replace(_row(KDA_GRID, "kda", 128, 1, 32768, "-packed"), documents=DOCUMENTS),

@@ -1,9 +1,11 @@
 """The implementations being compared, each called as its own layer calls it."""
 
+import functools
 import os
 from abc import ABC, abstractmethod
 from pkgutil import resolve_name
 
+import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -19,6 +21,7 @@ _FLA_CHUNKED = {
     "gla": ("chunk_gla", {"state_v_first": True}),
     "mamba2": ("chunk_simple_gla", {"state_v_first": True}),
 }
+_CUDNN = {"delta_rule": "gated_delta_net", "kda": "kimi_delta_attention"}
 
 
 class Side(ABC):
@@ -106,6 +109,27 @@ class FlashQla(Side):
         return chunk_gated_delta_rule(**inputs, cu_seqlens=cu_seqlens)[0]
 
 
+class Cudnn(Side):
+    """cuDNN's gated delta rule and KDA, which take every batch packed."""
+
+    def unsupported(self, row: Row) -> str | None:
+        if row.op not in _CUDNN or not row.gate or row.head_dim != 128 or row.heads != row.key_heads:
+            return "only the gated delta rule and KDA, at head size 128 and without grouped heads"
+        return None
+
+    def forward(self, row: Row, inputs: Tensors, cu_seqlens: Tensor | None) -> Tensor:
+        if cu_seqlens is None:
+            cu_seqlens = _whole_rows(row, inputs["v"].device)
+        packed = {name: x.flatten(0, 1) for name, x in inputs.items()}
+        out, _ = resolve_name(f"cudnn.linear_attention:{_CUDNN[row.op]}")(**packed, cu_seqlens=cu_seqlens)
+        return out.unflatten(0, (row.batch, row.length))
+
+
+@functools.cache
+def _whole_rows(row: Row, device: torch.device) -> Tensor:
+    return torch.arange(row.batch + 1, dtype=torch.int32, device=device) * row.length
+
+
 class Sdpa(Side):
     """Plain causal attention: PaTH without its position encoding, and so the floor on its time."""
 
@@ -135,6 +159,7 @@ SIDES: dict[str, Side] = {
     "seqmix-torch": Seqmix("torch"),
     "fla": Fla(),
     "flashqla": FlashQla(),
+    "cudnn": Cudnn(),
     "sdpa": Sdpa(SDPBackend.CUDNN_ATTENTION),
     "sdpa-flash": Sdpa(SDPBackend.FLASH_ATTENTION),
 }
