@@ -127,7 +127,7 @@ def test_integer_weights_are_one_line(tmp_path, capsys):
     ],
 )
 def test_mistakes_are_explained(folder, flags, message, tmp_path, capsys):
-    made = {"bytes": {}, "words": {"vocab_size": 1000}, "wide": {"head_dim": 256, "backend": "triton"}}
+    made = {"bytes": {}, "words": {"vocab_size": 1000}, "wide": {"head_dim": 512, "backend": "triton"}}
     if folder in made:
         save_untrained(tmp_path / folder, **made[folder])
     assert generate(tmp_path / folder, "--prompt", "a", *flags) == 1
