@@ -28,8 +28,8 @@ settings.register_profile("default", _seeded, max_examples=20, phases=[Phase.exp
 settings.load_profile("default")
 
 
-def pytest_configure():
-    if not HAS_GPU:
+def pytest_configure(config):
+    if not HAS_GPU and config.option.markexpr != "offline":
         check_numpy()
 
 
