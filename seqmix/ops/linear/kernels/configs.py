@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from seqmix.ops.kernels.configs import ALL_REGISTERS, Formats, Gpu, LaunchConfig, formats_for
+from seqmix.ops.kernels.configs import ALL_REGISTERS, MEDIUM_MEMORY, Formats, Gpu, LaunchConfig, formats_for
 from seqmix.ops.linear.arguments import LinearInputs, gates_channels
 
 DECODE = LaunchConfig(1, tile=512, registers=64)  # its tile counts entries of the state
@@ -31,9 +31,13 @@ class LinearConfigs(NamedTuple):
 
 def formats_of(gpu: Gpu, inputs: LinearInputs) -> Formats:
     formats = formats_for(gpu, inputs.k.dtype, inputs.k.shape[3], inputs.v.shape[3])
-    # With a gate for each channel, the backward holds three tiles of whole values.
-    if gates_channels(inputs) and formats.value_size * formats.bounded.itemsize > 512:
+    if not gates_channels(inputs):
+        return formats
+    # The backward holds three tiles of whole values.
+    if formats.value_size * formats.bounded.itemsize > 512:
         return formats._replace(chunk=16)
+    if formats.key_size > 128 and gpu.shared_memory < MEDIUM_MEMORY:  # for the forward
+        return formats._replace(chunk=min(formats.chunk, 32))
     return formats
 
 

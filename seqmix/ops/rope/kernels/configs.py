@@ -1,5 +1,11 @@
 """Launch configs of the rotation."""
 
-from seqmix.ops.kernels.configs import LaunchConfig
+import torch
 
-ROTATION = LaunchConfig(4, 3, 1024)  # its tile counts pairs of channels
+from seqmix.ops.kernels import configs
+from seqmix.ops.kernels.configs import ALL_REGISTERS, LaunchConfig
+
+
+def rotation(device: torch.device) -> LaunchConfig:
+    """Its tile counts pairs of channels."""
+    return LaunchConfig(4, 3, 1024, registers=None if configs.gpu_of(device).is_hopper else ALL_REGISTERS)

@@ -83,7 +83,7 @@ def rope_rotate(
 def rotate(inputs: RopeInputs, options: RopeOptions, *, source: Tensor | None = None) -> list[Tensor]:
     """The turned ``x``; and, given the ``source``, the stream's gradient."""
     (x, positions, frequencies, stream), gain = inputs, options.gain
-    x, config, pairs = pad_aligned(x), configs.ROTATION, len(frequencies)
+    x, config, pairs = pad_aligned(x), configs.rotation(x.device), len(frequencies)
     stream, source = (given if given is None else pad_aligned(given) for given in (stream, source))
     batch, length, heads, size = x.shape
     out = torch.empty_like(x) if 2 * pairs == size else x.clone()

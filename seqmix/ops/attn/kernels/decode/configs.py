@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from seqmix.ops.kernels import configs
-from seqmix.ops.kernels.configs import LARGE_MEMORY, Gpu, LaunchConfig
+from seqmix.ops.kernels.configs import ALL_REGISTERS, LARGE_MEMORY, Gpu, LaunchConfig
 
 
 class DecodeConfigs(NamedTuple):
@@ -35,10 +35,10 @@ def _table(gpu: Gpu, dtype: torch.dtype, is_wide: bool) -> DecodeConfigs:
         rows=LaunchConfig(1),
         tail=LaunchConfig(1, loop_tile=4),
         attend=LaunchConfig(4, 3, 16, 64),
-        attend_many=LaunchConfig(4, 3, 64, 64) if is_large else LaunchConfig(4, 2, 64, 32),
+        attend_many=LaunchConfig(4, 3, 64, 64) if is_large else LaunchConfig(8, 2, 64, 32),
         combine=LaunchConfig(1, loop_tile=8),
         gates=LaunchConfig(8, loop_tile=2048),
-        fold=LaunchConfig(8),
+        fold=LaunchConfig(8, registers=None if gpu.is_hopper else ALL_REGISTERS),
         carry=LaunchConfig(8, 4 if is_large else 3, loop_tile=32),
         attend_programs=(3 if is_large else 2) * gpu.multiprocessors,
         carry_programs=gpu.multiprocessors,
