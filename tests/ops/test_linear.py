@@ -177,7 +177,9 @@ def test_a_lone_long_sequence_is_split(case, monkeypatch):
     case.check(inputs, "random", halve_beta=True)
 
 
-@each_form(slow=[GDN2], backend="triton", dtype=(torch.float32, HALF), sizes=[(256, 256)], bounded=True)
+@each_form(
+    slow=[GDN2], backend="triton", dtype=(torch.float32, HALF), sizes=[(256, 64), (256, 256)], bounded=True
+)
 def test_the_shorter_chunks_of_small_gpus(case, monkeypatch):
     monkeypatch.setattr(configs, "gpu_of", lambda device: GPUS[89])
     case.check(case.inputs(40, "random", mixed_gates=True), "random", **packing(case, 0, 3, 38))
