@@ -11,6 +11,7 @@ import torch
 
 from seqmix.integrations.extras import import_transformers
 from seqmix.integrations.families import FAMILIES, check_option
+from seqmix.models.config import MODEL_TYPE, SWAPPED_TYPE, loader_advice
 from seqmix.models.limits import checked_size
 
 Source = str | os.PathLike[str]
@@ -27,6 +28,8 @@ def read_config(source: Source, model_types: Collection[str]) -> Any:
         f"cannot load the config of {source}" if Path(source).exists() else _NOT_FOUND.format(source)
     ):
         stored = {**transformers.PreTrainedConfig.get_config_dict(source)[0]}
+    if (found := stored.get("model_type")) in (MODEL_TYPE, SWAPPED_TYPE):
+        raise ValueError(f"{source} has model_type={found!r}; {loader_advice(found)}")
     text = stored["text_config"] if isinstance(stored.get("text_config"), dict) else stored
     check_option(source, "model_type", text.get("model_type"), *model_types)
     with explained(f"cannot load the config of {source}"):
@@ -72,13 +75,15 @@ def explained(problem: str) -> Iterator[None]:
         raise kind(f"{problem}: {' '.join(str(error).split()) or type(error).__name__}") from error
 
 
+def is_hub_name(source: Source) -> bool:
+    """Only what could be a name, and is no path here, is looked for on the Hub."""
+    could_be = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
+    return bool(could_be) and not Path(source).exists()
+
+
 def _check_folder(source: Source) -> None:
-    """Only what could be a name is looked for on the Hub."""
     folder = Path(source)
-    is_name = (
-        isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and not folder.exists()
-    )
-    if not is_name and not (folder / "config.json").is_file():
+    if not is_hub_name(source) and not (folder / "config.json").is_file():
         found = (
             "has no config.json"
             if folder.is_dir()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from seqmix.integrations.extras import import_transformers
+from seqmix.integrations.pretrained import is_hub_name
 from seqmix.models import storage
 
 END_OF_DOCUMENT = b"\xff"  # in a file of text, as UTF-8 never has this byte
@@ -46,6 +47,12 @@ class Tokenizer:
 
     def __init__(self, source: str | os.PathLike[str], vocab_size: int | None = None) -> None:
         transformers = import_transformers()
+        problem = f"cannot load the tokenizer of {source}"
+        if is_hub_name(source):
+            problem += ": there is no such folder, and it could not be read from the Hugging Face Hub"
+        elif not Path(source).is_dir():
+            found = "it is not a folder" if Path(source).exists() else "there is no such folder"
+            raise FileNotFoundError(f"{problem}: {found}; give a folder, or a name on the Hugging Face Hub")
         # A seqmix model's config says nothing about its tokenizer, and transformers may not know its type.
         config = {"config": transformers.PreTrainedConfig()} if storage.holds_model(Path(source)) else {}
         try:
@@ -53,7 +60,7 @@ class Tokenizer:
                 source, trust_remote_code=False, **config
             )
         except Exception as error:  # tokenizers raises the bare class
-            raise ValueError(f"cannot load the tokenizer of {source}: {error}") from error
+            raise ValueError(f"{problem}: {error}") from error
         self.size: int = max(self._inner.get_vocab().values(), default=0) + 1
         if len(self._inner) <= len(self._inner.all_special_ids):
             raise ValueError(f"{source} has no tokenizer; put one there with its save_pretrained")

@@ -24,6 +24,17 @@ KEYS = ("model_type", "format_version", *_REQUIRED, *_OPTIONAL, "mixer_types")
 ALIASES = {"num_hidden_layers": "num_layers", "num_attention_heads": "num_heads"}
 
 
+def loader_advice(model_type: object) -> str:
+    """How to load a folder with this `model_type`, for the error of a loader that cannot."""
+    if model_type == MODEL_TYPE:
+        return "load its folder with seqmix.HybridLM.load"
+    if model_type == SWAPPED_TYPE:
+        return (
+            "import seqmix.integrations.transformers, and load it with AutoModelForCausalLM.from_pretrained"
+        )
+    return "load a transformers model with transformers, or a Llama with seqmix.integrations.llama.load_llama"
+
+
 def format_version(mlp: object, norm: object) -> int:
     """The oldest format for such blocks. A reader of format 1 ignores both keys, and refuses format 2."""
     return 1 if mlp in ("swiglu", {"type": "swiglu"}) and norm == "rms" else 2
@@ -108,8 +119,9 @@ class HybridConfig:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """Read what `to_dict` wrote. Keys that other tools have added beside it go into `extra`."""
-        if stored.get("model_type") != MODEL_TYPE:
-            raise ValueError(f"model_type must be {MODEL_TYPE!r}, got {stored.get('model_type')!r}")
+        if (found := stored.get("model_type")) != MODEL_TYPE:
+            advice = f"; {loader_advice(found)}" if found else ""
+            raise ValueError(f"model_type must be {MODEL_TYPE!r}, got {found!r}{advice}")
         version = positive_int("format_version", stored.get("format_version"))
         if version > FORMAT_VERSION:
             raise ValueError(
