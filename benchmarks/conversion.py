@@ -9,19 +9,19 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import results
 from benchmarks.harness.results import Record
+from benchmarks.pretrained.scoring import set_aside, token_losses
 from seqmix import HybridLM, cli
 from seqmix.cli.console import Console
-from seqmix.training import loop
 from seqmix.training.conversion import convert
 from seqmix.training.corpus import MAX_HELD_OUT
 from seqmix.training.devices import pick_device
 from seqmix.training.sizes import CPU_SIZES, GPU_SIZES, Sizes
 from seqmix.training.text import read_standard_library, read_text
+from seqmix.training.vocabulary import Bytes
 
 REACH = 8  # the long windows, in training lengths
 BINS = 32
@@ -42,30 +42,14 @@ SIZES = {
 }
 
 
-def set_aside(text: bytes, count: int, width: int) -> tuple[Tensor, bytes]:
-    """Cut `count` evenly spaced windows out of `text`. Return them, and the rest as valid UTF-8."""
-    stride = len(text) // count
-    if stride < 2 * width:
-        raise ValueError(f"the text has {len(text):,} bytes, and this size needs {2 * count * width:,}")
-    parts = [text[start : start + stride] for start in range(0, count * stride, stride)]
-    rest = b"".join(part[:-width] for part in parts).decode(errors="ignore").encode()
-    return torch.tensor([list(part[-width:]) for part in parts]), rest
-
-
-@torch.no_grad()
 def loss_by_position(model: HybridLM, windows: Tensor) -> list[float]:
     """The mean loss in each of `BINS` equal runs of positions, in nats a byte."""
-    losses = []
-    for batch in windows.split(8):
-        with loop.autocast(batch.device):
-            logits = model(batch[:, :-1])
-        losses.append(F.cross_entropy(logits.float().mT, batch[:, 1:], reduction="none"))
-    return torch.cat(losses).view(len(windows), BINS, -1).mean((0, 2)).tolist()
+    return token_losses(model, windows).view(len(windows), BINS, -1).mean((0, 2)).tolist()
 
 
 def measure(size: Size, to: str, text: bytes, device: torch.device, folder: Path) -> Record:
     sizes, started = size.teacher, time.perf_counter()
-    windows, rest = set_aside(text, size.long_windows, REACH * sizes.seq_len + 1)
+    windows, rest = set_aside(text, Bytes(), size.long_windows, REACH * sizes.seq_len + 1)
     (folder / "text").write_bytes(rest)
     flags = asdict(sizes) | {"layers": "rope", "device": device}
     flags |= {"text": folder / "text", "out": folder / "rope"}
@@ -92,7 +76,7 @@ def measure(size: Size, to: str, text: bytes, device: torch.device, folder: Path
         "text_bytes": len(text),
         "perplexities": converted.perplexities,
         "bin_width": REACH * sizes.seq_len // BINS,
-        "loss_by_position": {name: loss_by_position(m, windows.to(device)) for name, m in models.items()},
+        "loss_by_position": {name: loss_by_position(m, windows) for name, m in models.items()},
         "seconds": round(time.perf_counter() - started, 1),
     }
 

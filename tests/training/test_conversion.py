@@ -287,5 +287,3 @@ def test_the_benchmark_records_and_plots_both_models(folder, tmp_path):
     )
     assert rope != path
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
-    windows, rest = benchmark.set_aside(b"abcdefgh", count=2, width=1)
-    assert (windows.tolist(), rest) == ([[ord("d")], [ord("h")]], b"abcefg")
