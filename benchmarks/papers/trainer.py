@@ -88,6 +88,8 @@ class Trainer:
         with self._own_stream():
             self._batch.copy_(self._batches[self.step % ROUND])
             self._rate.fill_(self.run.rate * lr_factor(self.step, self.run.steps))
+            if self._stream is None:  # A random layer's draws then survive a stop, and other runs beside it.
+                torch.default_generator.manual_seed(self.run.seed * self.run.steps + self.step)
             if self.session.graphs and self.step == self._first_step + _EAGER_STEPS:
                 self._graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(self._graph, stream=self._stream):  # this runs nothing

@@ -3,5 +3,6 @@
 from benchmarks.papers.tasks import a5, addition, code, flipflop, nback, parity
 
 _MAIN = [task.EXPERIMENT for task in (parity, flipflop, code, a5, nback, addition)]
+_FURTHER = [a5.WHOLE_GROUP, a5.BACKENDS, addition.LONG]
 
-EXPERIMENTS = {experiment.name: experiment for experiment in (*_MAIN, a5.WHOLE_GROUP, a5.BACKENDS)}
+EXPERIMENTS = {experiment.name: experiment for experiment in (*_MAIN, *_FURTHER)}

@@ -1,6 +1,6 @@
 """Addition, with every number written from its lowest digit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from benchmarks.harness.results import Record
 from benchmarks.papers.experiment import UNSCORED, Batch, Experiment, Presentation, Sample, Variant, integers
+from benchmarks.papers.scoring import error
 
 PLUS, EQUALS, END = 10, 11, 12
 
@@ -81,5 +82,50 @@ EXPERIMENT = Experiment(
         published={"1 to 20": {"rope": "26.3", "tape": "32.8"}},
         curve=lambda tests: [(int(name), _right(tests[name])) for name in _EQUAL],
         axes={"xlabel": "digits in both numbers", "ylabel": "right sums, %", "xticks": (2, 5, 10, 15, 20)},
+    ),
+)
+
+_TRAINED, _BEYOND = Sums(1, 20), Sums(21, 40)
+_LONG_MIXED = {"1 to 20 digits": _TRAINED, "1 to 40": Sums(1, 40), "21 to 40": _BEYOND}
+_LONG_EQUAL = {str(n): Sums(n, n) for n in (4, 8, 12, 16, 20, 21, 22, 24, 26, 28, 32, 36, 40)}
+
+# Tests take consecutive positions, which a draw of 63 out of the default 8192 would hardly ever hold.
+_OPTIONS = {"randpe": {"max_positions": 128}}
+
+
+def _long_variant(layer: str) -> Variant:
+    model = {**_variant(layer).model, "layer_types": [{"type": layer, **_OPTIONS.get(layer, {})}]}
+    tests = {name: Sample(sums, 4096) for name, sums in _LONG_MIXED.items()}
+    tests |= {name: Sample(sums, 512) for name, sums in _LONG_EQUAL.items()}
+    return Variant(layer, model, _TRAINED, Sample(_TRAINED, 4096), tests)
+
+
+LONG = Experiment(
+    name="addition_long",
+    variants=[_long_variant(x) for x in ("rope", "nope", "tape", "path", "fire", "t5", "xpos", "randpe")],
+    batch_size=128,
+    steps=2500,
+    search_steps=2500,
+    rates=(2e-3,),  # between the two that won on 10 digits
+    seeds=3,
+    side_by_side=8,
+    presentation=replace(
+        EXPERIMENT.presentation,
+        task="Add two numbers of 1 to 20 digits, written from the lowest digit. The figures are the "
+        "percentage of sums that are wholly right, and a quarter of those of 1 to 40 digits are of trained "
+        'lengths. Under "tokens", each token of an answer counts, given the right ones before. `randpe` '
+        "draws from 128 positions, which cover the longest test.",
+        paper="The TAPE paper trains on 40 digits and tests on 80, twice ours. Its figures are no pass mark, "
+        "since its public code for this task drops the rotated queries and keys.",
+        columns={
+            **{
+                name: lambda tests, name=name: f"{_right(tests[name]):.1f}"
+                for name in ("1 to 20 digits", "1 to 40", "21", "24")
+            },
+            "tokens, 21 to 40": lambda tests: f"{100 - 100 * error(tests['21 to 40']):.1f}",
+        },
+        published={"1 to 80": EXPERIMENT.presentation.published["1 to 20"]},
+        curve=lambda tests: [(int(name), _right(tests[name])) for name in _LONG_EQUAL],
+        axes={**EXPERIMENT.presentation.axes, "xticks": (4, 10, 20, 30, 40)},
     ),
 )
