@@ -1,6 +1,7 @@
 """A benchmark made of named parts, each of which returns a few figures."""
 
 import argparse
+import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatch
@@ -43,10 +44,21 @@ def exit_status(run: Record) -> int:
     return 0 if all(part["status"] == "ok" for part in run["parts"].values()) else 1
 
 
-def run_parts(parts: Mapping[str, Callable[[], Record]], run: Record, path: Path, timeout: float) -> None:
-    """Add each part's figures, or why it failed, to `run["parts"]`, and save the run after each."""
+def run_parts(
+    parts: Mapping[str, Callable[[], Record]],
+    run: Record,
+    path: Path,
+    timeout: float,
+    deadline: float = math.inf,
+) -> None:
+    """Add each part's figures, or why it failed, to `run["parts"]`, and save the run after each.
+
+    No part begins after `deadline`, on the clock of `time.time`.
+    """
     with Worker(timeout) as worker:
         for name, part in parts.items():
+            if time.time() >= deadline:
+                return
             begun = time.monotonic()
             try:
                 figures = {"status": "ok", **worker.run(part)}

@@ -16,7 +16,7 @@ from seqmix.ops.backends import BACKENDS
 
 def page(experiment: Experiment, done: dict[str, Record], picture: str) -> str:
     """What was asked and, for the variants that have finished, what was found."""
-    shown, finals = experiment.presentation, _finals(experiment, done)
+    shown, finals = experiment.presentation, finished(experiment, done)
     blocks = [block for block in (shown.task, _method(experiment), shown.paper) if block]
     if not finals:
         return "\n\n".join([*blocks, "**This experiment has not been run.**"]) + "\n"
@@ -41,7 +41,7 @@ def plot(experiment: Experiment, done: dict[str, Record], path: Path) -> bool:
     """Draw a panel for each setting and a line for each run. Return whether there are any."""
     from matplotlib.figure import Figure
 
-    runs = [run for runs in _finals(experiment, done).values() for run in runs]
+    runs = [run for runs in finished(experiment, done).values() for run in runs]
     if not runs:
         return False
     settings = list(dict.fromkeys(run.variant.setting for run in runs))
@@ -62,7 +62,7 @@ def plot(experiment: Experiment, done: dict[str, Record], path: Path) -> bool:
     return True
 
 
-def _finals(experiment: Experiment, done: dict[str, Record]) -> dict[str, list[Run]]:
+def finished(experiment: Experiment, done: dict[str, Record]) -> dict[str, list[Run]]:
     """The tested runs of each variant that has all its seeds."""
     finals = {variant.name: experiment.finals(variant, done) for variant in experiment.variants}
     return {name: runs for name, runs in finals.items() if runs and all(run.name in done for run in runs)}
@@ -128,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         except (OSError, ValueError) as error:
             parser.error(str(error))
         # The GPU's figures, unless the CPU has finished more.
-        found.append(max(ledgers, key=lambda ledger: len(_finals(ledger.experiment, ledger.runs))))
+        found.append(max(ledgers, key=lambda ledger: len(finished(ledger.experiment, ledger.runs))))
     out = args.out or FOLDER
     out.mkdir(parents=True, exist_ok=True)
     for ledger in found:

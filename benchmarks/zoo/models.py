@@ -1,4 +1,4 @@
-"""Training and decoding in a model whose layers are all of one type."""
+"""Training and decoding in a model whose layers are of one type, or follow one pattern."""
 
 import copy
 from dataclasses import replace
@@ -14,7 +14,7 @@ from benchmarks.kernels.problem import DTYPE
 from benchmarks.layers.suite import limit
 from benchmarks.zoo.shape import Shape, judge, last_row_only, with_gradients
 from seqmix import HybridConfig, HybridLM
-from seqmix.layers import SequenceMixer
+from seqmix.layers import Cache, SequenceMixer
 from seqmix.testing.accuracy import Tensors, relative_error
 from seqmix.testing.subject import set_decay
 
@@ -33,6 +33,7 @@ def make_model(name: str, shape: Shape) -> HybridLM:
         num_heads=shape.heads,
         num_layers=shape.layers,
         layer_types=name,
+        intermediate_size=shape.intermediate_size,
     )
     with torch.device(shape.device):
         return as_if_trained(HybridLM(config))
@@ -52,11 +53,7 @@ def as_if_trained(module: nn.Module) -> nn.Module:
 
 
 def in_float64(module: nn.Module) -> nn.Module:
-    exact = copy.deepcopy(module).double()
-    for layer in exact.modules():
-        if isinstance(layer, SequenceMixer):
-            layer.backend = "torch"
-    return exact
+    return _on_torch(copy.deepcopy(module).double())
 
 
 def training(name: str, shape: Shape) -> Record:
@@ -86,11 +83,20 @@ def decoding(name: str, shape: Shape) -> Record:
     for index, y in mixed.items():
         checked(relative_error(y, exactly_mixed[index]), MIXER_LIMIT)
     us = mean_us(step, shape.steps, device)
-    return {
-        "us": us,
-        "error": error,
-        "state_bytes": cache_bytes(cache) // (shape.decode_batch * shape.layers),
-    }
+    return {"us": us, "error": error, "state_bytes": _state_bytes(cache, shape)}
+
+
+@torch.no_grad()
+def state_bytes(name: str, shape: Shape) -> int:
+    """The figure of `decoding`, with no kernel to compile: a cache takes all its room on its first token."""
+    model = _on_torch(make_model(name, shape))
+    cache = model.new_cache(shape.decode_batch, shape.length)
+    model(torch.zeros(shape.decode_batch, 1, dtype=torch.long, device=shape.device), cache=cache)
+    return _state_bytes(cache, shape)
+
+
+def reach_training_kernels(name: str, shape: Shape) -> None:
+    _train(*_training_problem(name, shape))
 
 
 def reach_kernels(name: str, shape: Shape) -> None:
@@ -102,6 +108,18 @@ def reach_kernels(name: str, shape: Shape) -> None:
         cache = model.new_cache(shape.decode_batch, shape.length)
         model(ids[:, : shape.length - shape.steps - 3], cache=cache)
         model(ids[:, :1].clone(), cache=cache)
+
+
+def _on_torch(module: nn.Module) -> nn.Module:
+    for layer in module.modules():
+        if isinstance(layer, SequenceMixer):
+            layer.backend = "torch"
+    return module
+
+
+def _state_bytes(cache: Cache, shape: Shape) -> int:
+    """Of one row, in the mean layer."""
+    return cache_bytes(cache) // (shape.decode_batch * shape.layers)
 
 
 def _watch_mixers(model: nn.Module) -> dict[int, Tensor]:

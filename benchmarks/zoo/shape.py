@@ -25,6 +25,7 @@ class Shape:
     """Timed decoding steps, which end at `length` tokens. PaTH folds once in 64."""
     rounds: int = 3
     """The two sides of a ratio take turns this many times, so that a drifting clock slows both."""
+    intermediate_size: int | None = None
 
     @property
     def hidden_size(self) -> int:

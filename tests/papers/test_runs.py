@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 
+from benchmarks.harness.worker import JobFailed
 from benchmarks.papers import command, report, trainer
 from benchmarks.papers.experiment import Run, Sample, generator
 from benchmarks.papers.ledger import Ledger
@@ -93,6 +94,13 @@ def test_stopping_after_every_round_changes_no_figure(tiny, session, tmp_path, m
     assert figures(sliced.runs) == figures(whole.runs)
 
 
+def test_a_random_layer_draws_the_same_alone_and_beside_another(tiny, session, tmp_path):
+    variant = replace(tiny.variants[0], model=tiny.variants[0].model | {"layer_types": "randpe"})
+    first, second = (Run(variant, 4, 3, 1e-2, seed, True) for seed in range(2))
+    alone = train([first], replace(session, checkpoints=tmp_path / "alone"))
+    assert figures(alone).items() <= figures(train([first, second], session)).items()
+
+
 def test_the_reference_backend_is_used_and_agrees(tiny, session, tmp_path):
     run = Run(tiny.variants[1], 4, 5, 1e-2, 0, False)
     reference = replace(session, backend="reference", checkpoints=tmp_path / "reference")
@@ -121,7 +129,9 @@ def test_bad_flags_are_named(flags, capsys):
     assert flags[0] in capsys.readouterr().err.splitlines()[-1]
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.slow) if x == "addition_long" else x for x in EXPERIMENTS]
+)
 def test_every_layer_of_every_experiment_trains_and_is_reported(name, session, tmp_path, monkeypatch):
     def shortened(sample):
         if name == "code":  # the real spans, a 512th as long
@@ -192,6 +202,21 @@ def test_a_killed_worker_loses_nothing_that_was_saved(tiny, tmp_path, monkeypatc
     assert command.main(flags) == 0
     finished = json.loads(path.read_text())["runs"]
     assert len(finished) == 4 and searched.items() <= finished.items()
+
+
+class Breaks(Parity):
+    def __call__(self, rows, source):
+        raise JobFailed("as a worker would report it")
+
+
+def test_a_faulty_run_does_not_cost_its_group(tiny, tmp_path, monkeypatch):
+    variants = [replace(tiny.variants[0], training=Breaks(1, 6)), tiny.variants[1]]
+    monkeypatch.setitem(EXPERIMENTS, "parity", replace(tiny, variants=variants, rates=[1e-3], seeds=1))
+    monkeypatch.setattr(command.Pool, "_run", lambda pool, job: job())
+    folders = ["--results", str(tmp_path), "--checkpoints", str(tmp_path)]
+    assert command.main(["parity", "--device", "cpu", "--side-by-side", "2", *folders]) == 1
+    runs = json.loads((tmp_path / "papers-parity-cpu.json").read_text())["runs"]
+    assert [name.split(",")[0] for name in runs] == ["deltanet_negative"] * 2
 
 
 @pytest.mark.gpu

@@ -139,6 +139,20 @@ def test_each_span_of_positions_is_scored_on_the_same_bytes(draw, monkeypatch):
         assert sorted(byte for _, targets in rows for byte in targets[start : start + 5]) == list(range(40))
 
 
+def test_a_loop_gives_each_span_the_same_bytes_from_every_block(draw, monkeypatch):
+    monkeypatch.setattr(code, "_parts", lambda device: {"test": torch.arange(80, device=device)})
+    rows, expected = draw(code.Loop(20, stride=4), 6), [byte for byte in range(80) if byte % 10 < 3]
+    assert all(window[1:] == targets[:-1] for window, targets in rows)
+    for start in range(0, 20, 4):
+        assert sorted(byte for _, targets in rows for byte in targets[start : start + 4]) == expected
+
+
+def test_randpe_can_draw_every_position_of_the_longest_sum(draw):
+    variant = next(variant for variant in addition.LONG.variants if variant.layer == "randpe")
+    ((tokens, _),) = draw(variant.tests["40"].draw, 1)
+    assert len(tokens) <= variant.model["layer_types"][0]["max_positions"] < 1.1 * len(tokens)
+
+
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_compared_variants_differ_in_their_layers_alone(name):
     first = {}

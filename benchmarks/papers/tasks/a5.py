@@ -25,15 +25,21 @@ class SelfPaced(Variant):
         return targets.masked_fill(wrong.cumsum(1) > wrong, UNSCORED)
 
 
-class OnTorch(SelfPaced):
-    """Its attention computes in float32, forward and backward, and shares no code with the kernels."""
+class Unpacked(SelfPaced):
+    """Each word has a row of its own."""
+
+    def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
+        return model(inputs)
+
+
+class OnTorch(Unpacked):
+    """Its attention computes in float32, forward and backward, and shares no code with the kernels.
+
+    On a GPU this backend spends as much on a packed row as on one long document.
+    """
 
     def build(self, backend: str) -> seqmix.HybridLM:
         return super().build("torch")
-
-    def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
-        """Unpacked: on a GPU this backend spends as much on a packed row as on one long document."""
-        return model(inputs)
 
 
 _LAYERS = {

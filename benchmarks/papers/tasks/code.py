@@ -54,8 +54,28 @@ class Windows:
             starts = integers(0, len(text) - 1, (rows, 1), source)
         else:
             starts = self.stride * torch.arange(rows, device=source.device)[:, None]
-        windows = text[(starts + torch.arange(self.length + 1, device=source.device)) % len(text)].long()
-        return windows[:, :-1], windows[:, 1:]
+        return _windows(text, starts, self.length)
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Strided windows for few rows: they go round a loop of test text that has `stride` bytes for each row.
+
+    The loop is the start of each held-out block, so here too all spans of positions get the same bytes.
+    """
+
+    length: int
+    stride: int
+
+    def __call__(self, rows: int, source: torch.Generator) -> Batch:
+        blocks, size = _parts(source.device)["test"].view(_HELD_OUT_BLOCKS, -1), rows * self.stride
+        text = blocks[:, : -(-size // _HELD_OUT_BLOCKS)].flatten()[:size]
+        return _windows(text, self.stride * torch.arange(rows, device=source.device)[:, None], self.length)
+
+
+def _windows(text: Tensor, starts: Tensor, length: int) -> Batch:
+    windows = text[(starts + torch.arange(length + 1, device=text.device)) % len(text)].long()
+    return windows[:, :-1], windows[:, 1:]
 
 
 def _variant(layer: str) -> Variant:
