@@ -21,7 +21,9 @@ from seqmix.training.corpus import Corpus
 from seqmix.training.saved import Model
 from seqmix.training.vocabulary import tokenized
 
-METHODS = ("tape", "lora")
+# TAPE's update reads the MLP's output, which at SmolLM2's first token is hundreds of times its usual size.
+# So LoRA's rate wrecks it.
+RATES = {"tape": 3e-5, "lora": 1e-3}
 
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
@@ -88,7 +90,7 @@ def measure(args: argparse.Namespace, setup: Setup) -> Iterator[Record]:
     specs = stretched_layers(setup.model, args.scaling, context, length)
     if "lora" in args.methods and not find_spec("peft"):
         raise ImportError("LoRA needs peft: pip install peft")
-    rates = [positive_float("--lr", lr) for lr in args.lr]
+    runs = [(x, positive_float(f"--{x}-lr", lr)) for x in args.methods for lr in getattr(args, f"{x}_lr")]
     seeds = [whole_number("--seeds", seed) for seed in args.seeds]
     lengths = sorted({context, (context + length) // 2, length})
     trials = {n: scoring.passkey_trials(setup.vocabulary, n, args.passkeys) for n in lengths}
@@ -103,7 +105,7 @@ def measure(args: argparse.Namespace, setup: Setup) -> Iterator[Record]:
         untuned[f"untuned, {args.scaling} scaling"] = specs
     for name, layers in untuned.items():
         yield {"name": name} | score(adapted(setup.model, layers, None, 0, args.rank).to(device))
-    for seed, lr, method in product(seeds, rates, args.methods):  # so a stopped run has whole pairs
+    for seed, (method, lr) in product(seeds, runs):  # by seed, so that a stopped run has both methods
         model = adapted(setup.model, specs, method, seed, args.rank).to(device)
         row = {"name": method, "lr": lr, "seed": seed}
         row["trained_weights"] = sum(x.numel() for x in model.parameters() if x.requires_grad)
@@ -139,10 +141,11 @@ def table(run: Record) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = command.new_parser("tuning", __doc__)
     add = parser.add_argument
-    add("--methods", choices=METHODS, nargs="+", default=list(METHODS), help="default: both")
+    add("--methods", choices=RATES, nargs="+", default=list(RATES), help="default: both")
     add("--scaling", choices=("linear", "yarn", "none"), default="linear", help="of RoPE (default: linear)")
     add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="default: 0 1 2")
-    add("--lr", type=float, nargs="+", default=[1e-3], help="each method tries each (default: 0.001)")
+    for method, lr in RATES.items():
+        add(f"--{method}-lr", type=float, nargs="+", default=[lr], help=f"a run for each (default: {lr:g})")
     add("--steps", type=positive, default=60, help="default: %(default)s")
     add("--batch-size", type=positive, default=1, help="sequences of --length a step (default: 1)")
     add("--rank", type=positive, default=8, help="LoRA's (default: %(default)s)")

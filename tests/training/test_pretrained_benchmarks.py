@@ -17,7 +17,7 @@ from seqmix.training.vocabulary import Bytes
 from tests.integrations.llamas import LINE, save_llama, save_tokenizer
 
 CONVERSION = "--step-tokens 32 --seq-len 16 --match-steps 1 --distil-steps 1"
-TUNING = "--steps 2 --passkeys 1 --lr 0.03"
+TUNING = "--steps 2 --passkeys 1 --tape-lr 0.02 --lora-lr 0.03"
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +109,7 @@ def test_tuning_keeps_every_seed_and_gives_both_methods_the_same_tokens(run):
         *[("untuned", None), ("untuned, linear scaling", None)],
         *[("tape", 0), ("lora", 0), ("tape", 1), ("lora", 1)],
     ]
+    assert [row["lr"] for row in rows[2:]] == [0.02, 0.03] * 2
     assert len({str(row["losses"]) for row in rows}) == 6
     assert (
         "| 0 to 159 | 160 to 255 | 256 to 319 | passkey at 160 | passkey at 240 | passkey at 320 |" in table
