@@ -11,7 +11,7 @@ from tests.ops.cases import ATTENTION, DELTA, HALF, PATH, cases, interpreted_onl
 SHORTENED = [
     *cases(PATH, "triton", torch.float32, [(128, 128)], bounded=True),
     *cases(PATH, "triton", HALF, [(256, 256)], bounded=True),
-    *cases(DELTA, "triton", torch.float32, [(256, 64)], bounded=True),
+    *cases(DELTA, "triton", torch.float32, [(256, 64), (64, 256)], bounded=True),
     *cases((ATTENTION, DELTA), "triton", HALF, [(64, 256)], bounded=True),
 ]
 

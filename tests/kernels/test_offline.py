@@ -1,7 +1,7 @@
 """Every shipped launch config compiles for each supported GPU, and fits it, with the installed Triton.
 
-One process compiles for all the selected tests, on all cores. The whole file takes about ten minutes on two,
-so CI shares it out among Triton's versions with ``-k``.
+One process compiles for all the selected tests, on all cores. The whole file takes about twenty minutes on
+two, so CI shares it out among Triton's versions with ``-k``.
 """
 
 from itertools import product

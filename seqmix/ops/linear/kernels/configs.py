@@ -31,12 +31,11 @@ class LinearConfigs(NamedTuple):
 
 def formats_of(gpu: Gpu, inputs: LinearInputs) -> Formats:
     formats = formats_for(gpu, inputs.k.dtype, inputs.k.shape[3], inputs.v.shape[3])
-    if not gates_channels(inputs):
-        return formats
-    # The backward holds three tiles of whole values.
-    if formats.value_size * formats.bounded.itemsize > 512:
+    by_channel, is_small = gates_channels(inputs), gpu.shared_memory < MEDIUM_MEMORY
+    # The backward holds tiles of whole values, and three of them with a gate for each channel.
+    if (by_channel or is_small) and formats.value_size * formats.bounded.itemsize > 512:
         return formats._replace(chunk=16)
-    if formats.key_size > 128 and gpu.shared_memory < MEDIUM_MEMORY:  # for the forward
+    if by_channel and is_small and formats.key_size > 128:  # for the forward
         return formats._replace(chunk=min(formats.chunk, 32))
     return formats
 
