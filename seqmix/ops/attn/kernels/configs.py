@@ -8,7 +8,6 @@ import torch
 from seqmix.ops.attn.kernels.products import WHOLE
 from seqmix.ops.kernels.configs import (
     ALL_REGISTERS,
-    LARGE_MEMORY,
     MEDIUM_MEMORY,
     Formats,
     Gpu,
@@ -31,12 +30,12 @@ class PathConfigs(NamedTuple):
 
 
 def attention_formats(gpu: Gpu, dtype: torch.dtype, key_size: int, value_size: int) -> Formats:
-    """With wide heads, the attention loops fit the shared memory only with shorter chunks."""
+    """With wide heads, the kernels fit the shared and tensor memory only with shorter chunks."""
     width = max(key_size, value_size)
     if dtype == torch.float32:
         chunk = 32 if width <= (128 if gpu.shared_memory >= MEDIUM_MEMORY else 64) else 16
     else:
-        chunk = 64 if width <= 128 or gpu.shared_memory >= LARGE_MEMORY else 32
+        chunk = 64 if width <= 128 or gpu.is_hopper else 32
     return formats_for(gpu, dtype, key_size, value_size)._replace(chunk=chunk)
 
 

@@ -50,4 +50,6 @@ def _table(gpu: Gpu, dtype: torch.dtype, is_wide: bool) -> DecodeConfigs:
         return half._replace(attend=attend, attend_many=attend) if is_wide else half
     attend = LaunchConfig(8, 2, 16, 16) if is_wide else LaunchConfig(4, 2, 16, 32)
     carry = half.carry if is_wide else LaunchConfig(8, 2, loop_tile=16)
+    if is_wide and gpu.capability // 10 == 10:  # A longer step overflows its tensor memory on Triton 3.6.
+        carry = carry._replace(loop_tile=32)
     return half._replace(attend=attend, attend_many=attend, carry=carry)
