@@ -50,11 +50,13 @@ _MIXED = {"1 to 10 digits": Sums(1, _DIGITS), "1 to 20": Sums(1, 2 * _DIGITS)}
 _EQUAL = {str(n): Sums(n, n) for n in range(2, 2 * _DIGITS + 1)}
 
 
-def _variant(layer: str) -> Variant:
-    model = {"vocab_size": 16, "hidden_size": 256, "num_heads": 4, "num_layers": 4, "layer_types": layer}
-    tests = {name: Sample(sums, 4096) for name, sums in _MIXED.items()}
-    tests |= {name: Sample(sums, 512) for name, sums in _EQUAL.items()}
-    return Variant(layer, model, Sums(1, _DIGITS), Sample(Sums(1, _DIGITS), 4096), tests)
+def _variant(
+    layer: str, spec: object, trained: Sums, mixed: dict[str, Sums], equal: dict[str, Sums]
+) -> Variant:
+    model = {"vocab_size": 16, "hidden_size": 256, "num_heads": 4, "num_layers": 4, "layer_types": spec}
+    tests = {name: Sample(sums, 4096) for name, sums in mixed.items()}
+    tests |= {name: Sample(sums, 512) for name, sums in equal.items()}
+    return Variant(layer, model, trained, Sample(trained, 4096), tests)
 
 
 def _right(scores: Record) -> float:
@@ -64,7 +66,7 @@ def _right(scores: Record) -> float:
 
 EXPERIMENT = Experiment(
     name="addition",
-    variants=[_variant(layer) for layer in ("rope", "nope", "tape", "path")],
+    variants=[_variant(x, x, Sums(1, _DIGITS), _MIXED, _EQUAL) for x in ("rope", "nope", "tape", "path")],
     batch_size=256,
     steps=6000,
     search_steps=800,
@@ -92,17 +94,12 @@ _LONG_EQUAL = {str(n): Sums(n, n) for n in (4, 8, 12, 16, 20, 21, 22, 24, 26, 28
 # Tests take consecutive positions, which a draw of 63 out of the default 8192 would hardly ever hold.
 _OPTIONS = {"randpe": {"max_positions": 128}}
 
-
-def _long_variant(layer: str) -> Variant:
-    model = {**_variant(layer).model, "layer_types": [{"type": layer, **_OPTIONS.get(layer, {})}]}
-    tests = {name: Sample(sums, 4096) for name, sums in _LONG_MIXED.items()}
-    tests |= {name: Sample(sums, 512) for name, sums in _LONG_EQUAL.items()}
-    return Variant(layer, model, _TRAINED, Sample(_TRAINED, 4096), tests)
-
-
 LONG = Experiment(
     name="addition_long",
-    variants=[_long_variant(x) for x in ("rope", "nope", "tape", "path", "fire", "t5", "xpos", "randpe")],
+    variants=[
+        _variant(x, [{"type": x, **_OPTIONS.get(x, {})}], _TRAINED, _LONG_MIXED, _LONG_EQUAL)
+        for x in ("rope", "nope", "tape", "path", "fire", "t5", "xpos", "randpe")
+    ],
     batch_size=128,
     steps=2500,
     search_steps=2500,
