@@ -4,7 +4,7 @@ With ``E`` for ``erase``, or for ``K`` in the delta rule, and ``pairs`` as in ch
 
     A_kk = (I + strict_lower(beta * pairs(E)))^-1        A_qk = scale * pairs(Q)
 
-The decays no longer scale whole rows, so the scans get decayed copies of the vectors in place of q and k.
+These decays do not scale whole rows, so the scans get decayed copies of the vectors in place of q and k.
 Those are bounded: each vector is first taken to the top of float16's range, and the factors undo that.
 """
 
