@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import results, warmup
+from benchmarks.harness.flags import positive
 from benchmarks.papers.experiment import Experiment
-from benchmarks.papers.flags import positive
 from benchmarks.papers.ledger import Ledger, file_name
 from benchmarks.papers.pool import Pool
 from benchmarks.papers.tasks import EXPERIMENTS

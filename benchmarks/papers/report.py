@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.harness import results
+from benchmarks.harness.flags import positive
 from benchmarks.harness.results import Record
 from benchmarks.papers.experiment import Experiment, Run
-from benchmarks.papers.flags import positive
 from benchmarks.papers.ledger import Ledger, file_name
 from benchmarks.papers.tasks import EXPERIMENTS
 from benchmarks.report import FOLDER, machine_line, markdown_table

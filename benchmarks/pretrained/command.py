@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import results
+from benchmarks.harness.flags import positive
 from benchmarks.harness.results import Record
 from benchmarks.pretrained import scoring
 from benchmarks.report import machine_line
@@ -40,21 +41,15 @@ class Setup:
     text: bytes
 
 
-def positive(text: str) -> int:
-    if (value := int(text)) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {value}")
-    return value
-
-
 def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.pretrained.{name}", description=description)
     add = parser.add_argument
     add("model", nargs="?", default=DEFAULT_MODEL, help="a name or folder (default: %(default)s)")
     add("--text", type=Path, nargs="+", help="default: this Python's standard library")
-    add("--context", type=positive, help="the model's own (default: its max_position_embeddings)")
-    add("--length", type=positive, help="tokens in a scored window (default: twice the context)")
+    add("--context", type=positive(int), help="the model's own (default: its max_position_embeddings)")
+    add("--length", type=positive(int), help="tokens in a scored window (default: twice the context)")
     scored = parser.add_mutually_exclusive_group().add_argument
-    scored("--windows", type=positive, default=16, help="to cut out of the text and score (default: 16)")
+    scored("--windows", type=positive(int), default=16, help="to cut out of the text and score (default: 16)")
     scored(
         "--score-on", type=Path, nargs="+", help="files outside the text: score the start of each long one"
     )
@@ -74,11 +69,7 @@ def prepare(args: argparse.Namespace, device: torch.device) -> tuple[Setup, Reco
     length, text, files = args.length or 2 * context, copy.getvalue(), None
     model, vocabulary = load_teacher(args.model)
     if args.score_on:
-        windows, files = scoring.file_starts(args.score_on, vocabulary, length + 1)
-        for file in files:
-            read_text([Path(file)], scored := io.BytesIO())
-            if scored.getvalue() in text:
-                raise ValueError(f"{file} is part of the text to train on; score on other files")
+        windows, files = scoring.file_starts(args.score_on, vocabulary, length + 1, trained_on=text)
     else:
         windows, text = scoring.set_aside(text, vocabulary, args.windows, length + 1)
     ends = scoring.span_ends(context, length)

@@ -7,9 +7,10 @@ from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 
+from benchmarks.harness.flags import positive
 from benchmarks.harness.results import Record
 from benchmarks.pretrained import command, scoring
-from benchmarks.pretrained.command import Setup, positive
+from benchmarks.pretrained.command import Setup
 from benchmarks.report import markdown_table
 from seqmix.cli.console import Console
 from seqmix.training import saved
@@ -76,9 +77,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = command.new_parser("conversion", __doc__)
     add = parser.add_argument
     add("--to", choices=TARGETS, default="path")
-    add("--seq-len", type=positive, nargs="+", default=[4096], help="a conversion for each (default: 4096)")
+    add(
+        "--seq-len",
+        type=positive(int),
+        nargs="+",
+        default=[4096],
+        help="a conversion for each (default: 4096)",
+    )
     add("--seeds", type=int, nargs="+", default=[0], help="a conversion for each (default: 0)")
-    add("--step-tokens", type=positive, default=8192, help="at every --seq-len (default: %(default)s)")
+    add("--step-tokens", type=positive(int), default=8192, help="at every --seq-len (default: %(default)s)")
     for stage, steps in (("match", 200), ("distil", 400)):
         add(f"--{stage}-steps", type=int, default=steps, help="default: %(default)s")
         add(f"--{stage}-lr", type=float, help="default: that of seqmix convert")

@@ -55,12 +55,16 @@ def set_aside(text: bytes, vocabulary: Vocabulary, count: int, width: int) -> tu
     return torch.tensor(windows), b"".join(rest).decode(errors="ignore").encode()
 
 
-def file_starts(paths: Sequence[Path], vocabulary: Vocabulary, width: int) -> tuple[Tensor, list[str]]:
+def file_starts(
+    paths: Sequence[Path], vocabulary: Vocabulary, width: int, *, trained_on: bytes
+) -> tuple[Tensor, list[str]]:
     """The first `width` tokens of each file that has so many, and the names of those files."""
     windows = {}
     for path in paths:
         read_text([path], text := io.BytesIO())
         if len(window := _window(tokens_of(text.getvalue(), vocabulary), vocabulary, width)) == width:
+            if text.getvalue() in trained_on:
+                raise ValueError(f"{path} is part of the text to train on; score on other files")
             windows[str(path)] = window
     if not windows:
         raise ValueError(f"no file to score on has {width:,} tokens; lower --length")

@@ -9,9 +9,10 @@ from itertools import product
 
 import torch
 
+from benchmarks.harness.flags import positive
 from benchmarks.harness.results import Record
 from benchmarks.pretrained import command, scoring
-from benchmarks.pretrained.command import Setup, positive
+from benchmarks.pretrained.command import Setup
 from benchmarks.report import markdown_table
 from seqmix import HybridLM
 from seqmix.distributed.ranks import Ranks
@@ -146,10 +147,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="default: 0 1 2")
     for method, lr in RATES.items():
         add(f"--{method}-lr", type=float, nargs="+", default=[lr], help=f"a run for each (default: {lr:g})")
-    add("--steps", type=positive, default=60, help="default: %(default)s")
-    add("--batch-size", type=positive, default=1, help="sequences of --length a step (default: 1)")
-    add("--rank", type=positive, default=8, help="LoRA's (default: %(default)s)")
-    add("--passkeys", type=positive, default=20, help="trials at each of three lengths (default: 20)")
+    add("--steps", type=positive(int), default=60, help="default: %(default)s")
+    add("--batch-size", type=positive(int), default=1, help="sequences of --length a step (default: 1)")
+    add("--rank", type=positive(int), default=8, help="LoRA's (default: %(default)s)")
+    add("--passkeys", type=positive(int), default=20, help="trials at each of three lengths (default: 20)")
     command.main("pretrained_tuning", parser, measure, table, argv)
 
 

@@ -1,4 +1,4 @@
-"""A type of flag that the experiments and their report share."""
+"""A type of flag that the experiments' commands share."""
 
 import math
 from collections.abc import Callable
