@@ -14,8 +14,9 @@ from seqmix.layers.past import Past, cached_past, past_of
 from seqmix.layers.recurrence import Recurrence, cached_recurrence, run_recurrence
 from seqmix.layers.slices import Slice
 from seqmix.ops.attn.state import cached_attention, cached_path_attention
-from seqmix.ops.conv.api import short_convolution
-from seqmix.ops.conv.state import cached_convolution
+from seqmix.ops.conv.api import short_convolutions
+from seqmix.ops.conv.arguments import Operand
+from seqmix.ops.conv.state import cached_convolutions
 from seqmix.ops.linear.state import cached_delta_rule, cached_linear_attention
 from seqmix.ops.state import DecodeMetadata
 from seqmix.ops.varlen import Varlen, varlen_of
@@ -94,18 +95,25 @@ class MixContext:
             return self._by_states.linear_attention(q, k, v, **options)
         return ops.linear_attention(q, k, v, cu_seqlens=self._documents(), **options)[0]
 
-    def short_convolution(self, x: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    def short_convolution(
+        self, x: Tensor, weight: Tensor, *, bias: Tensor | None = None, **options: Any
+    ) -> Tensor:
         """Return what `ShortConvolution` does, with a `weight` of shape `[heads * dim, 1, width]`."""
+        return self.short_convolutions([(x, weight, bias)], **options)[0]
+
+    def short_convolutions(self, operands: Sequence[Operand], **options: Any) -> list[Tensor]:
+        """Return `short_convolution` for each `(x, weight, bias)`. Up to three can share a launch."""
         options.setdefault("backend", self.backend)
         if self._decode is not None:
-            return cached_convolution(self._decode, x, weight, **options)
+            return cached_convolutions(self._decode, operands, **options)
         if self._by_states is not None:
-            return self._by_states.short_convolution(x, weight, **options)
+            return self._by_states.short_convolutions(operands, **options)
         if self._split is not None:
-            weight = self._split.own_part(weight, 0)
-            if options.get("bias") is not None:
-                options["bias"] = self._split.own_part(options["bias"], 0)
-        return short_convolution(x, weight, cu_seqlens=self.cu_seqlens, **options)
+            own = self._split.own_part
+            operands = [
+                (x, own(weight, 0), bias if bias is None else own(bias, 0)) for x, weight, bias in operands
+            ]
+        return short_convolutions(operands, cu_seqlens=self.cu_seqlens, **options)
 
     def recurrence(self, fn: Recurrence, *inputs: Tensor, state_shape: Sequence[int]) -> Tensor:
         """Run a recurrence of your own over each sequence, and return its output.

@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from seqmix.layers.base import SequenceMixer
 from seqmix.layers.context import MixContext
+from seqmix.layers.fusion import convolve, project
 from seqmix.layers.modules import RMSNorm, ShortConvolution, init_decay
 from seqmix.layers.options import flag, positive_float, positive_int
-from seqmix.layers.precision import autocast, upcast
 from seqmix.layers.registry import register
+from seqmix.ops.gates.api import delta_gates
+from seqmix.ops.gates.reference import write_strength
 
 
 @register("deltanet")
@@ -85,17 +87,11 @@ class DeltaNet(SequenceMixer):
             init_decay(self.A_log, self.dt_bias)
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x = autocast(x)
-        beta = upcast(self.b_proj(x)).sigmoid()
-        heads = {
-            "q": self.q_proj(x).unflatten(-1, (-1, self.head_dim)),
-            "k": self.k_proj(x).unflatten(-1, (-1, self.head_dim)),
-            "v": self.v_proj(x).unflatten(-1, (-1, self.head_v_dim)),
-            "beta": 2 * beta if self.allow_neg_eigval else beta,
-        }
         if self._is_gated:
-            heads["g"] = -upcast(self.A_log).exp() * F.softplus(upcast(self.a_proj(x)) + self.dt_bias)
-        return heads
+            heads, b, a = self._projected(x, context, self.a_proj)
+            return heads | self._gates(b, a)
+        heads, b = self._projected(x, context)
+        return heads | {"beta": write_strength(b, self._max_beta)}
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         q, k, v = self._convolved(heads, context)
@@ -108,12 +104,23 @@ class DeltaNet(SequenceMixer):
     def op_head_dim(self) -> int:
         return max(self.head_dim, self.head_v_dim)
 
-    def _convolved(self, heads: dict[str, Tensor], context: MixContext) -> tuple[Tensor, Tensor, Tensor]:
-        return (
-            self.q_conv1d(heads["q"], context),
-            self.k_conv1d(heads["k"], context),
-            self.v_conv1d(heads["v"], context),
-        )
+    @property
+    def _max_beta(self) -> float:
+        return 2.0 if self.allow_neg_eigval else 1.0
+
+    def _projected(self, x: Tensor, context: MixContext, *others: nn.Module) -> tuple[Any, ...]:
+        """The heads of q, k and v by name, then the results of `b_proj` and of the `others`."""
+        q, k, v, *rest = project(x, (self.q_proj, self.k_proj, self.v_proj, self.b_proj, *others), context)
+        q, k = torch.unflatten(q, -1, (-1, self.head_dim)), torch.unflatten(k, -1, (-1, self.head_dim))
+        return {"q": q, "k": k, "v": torch.unflatten(v, -1, (-1, self.head_v_dim))}, *rest
+
+    def _gates(self, b: Tensor, a: Tensor) -> dict[str, Tensor]:
+        beta, g = delta_gates(b, a, self.A_log, self.dt_bias, max_beta=self._max_beta, backend=self.backend)
+        return {"beta": beta, "g": g}
+
+    def _convolved(self, heads: dict[str, Tensor], context: MixContext) -> list[Tensor]:
+        modules = self.q_conv1d, self.k_conv1d, self.v_conv1d
+        return convolve((heads["q"], heads["k"], heads["v"]), modules, context)
 
     def _add_gates(self) -> None:
         """Give the layer the decay and the output gate of `GatedDeltaNet`."""

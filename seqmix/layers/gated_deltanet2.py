@@ -8,13 +8,13 @@ It runs on `ops.linear_attention`.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqmix.layers.context import MixContext
 from seqmix.layers.delta import DeltaNet
+from seqmix.layers.fusion import convolve
 from seqmix.layers.modules import init_decay, low_rank_projection
-from seqmix.layers.precision import autocast, upcast
+from seqmix.layers.precision import autocast
 from seqmix.layers.registry import register
 
 
@@ -53,18 +53,13 @@ class GatedDeltaNet2(DeltaNet):
         init_decay(self.A_log, self.dt_bias)
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x, by_head = autocast(x), (-1, self.head_dim)
-        heads = super().project_in(x, context)
-        dt = F.softplus(upcast(self.f_proj(x)) + self.dt_bias).unflatten(-1, by_head)
-        return heads | {
-            "g": -upcast(self.A_log).exp()[:, None] * dt,
-            "beta": heads["beta"].unflatten(-1, by_head),
-            "w": self.w_proj(x).sigmoid().unflatten(-1, (-1, self.head_v_dim)),
-        }
+        x = autocast(x)
+        heads, b, f = self._projected(x, context, self.f_proj)
+        heads |= {name: gate.unflatten(-1, (-1, self.head_dim)) for name, gate in self._gates(b, f).items()}
+        return heads | {"w": self.w_proj(x).sigmoid().unflatten(-1, (-1, self.head_v_dim))}
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
-        q = self.q_conv1d(heads["q"], context, unit_length=True)
-        k = self.k_conv1d(heads["k"], context, unit_length=True)
+        q, k = convolve((heads["q"], heads["k"]), (self.q_conv1d, self.k_conv1d), context, unit_length=True)
         v = heads["w"] * self.v_conv1d(heads["v"], context)
         g, erase = heads["g"], heads["beta"] * k
         if (group := self.num_v_heads // self.num_heads) > 1:

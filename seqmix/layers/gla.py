@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from seqmix.layers.base import SequenceMixer
 from seqmix.layers.context import MixContext
+from seqmix.layers.fusion import convolve, project
 from seqmix.layers.modules import RMSNorm, ShortConvolution, low_rank_projection
 from seqmix.layers.options import positive_float, positive_int
 from seqmix.layers.precision import autocast, upcast
@@ -81,17 +82,18 @@ class GatedLinearAttention(SequenceMixer):
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
         x, by_head = autocast(x), (-1, self.head_dim)
+        q, k, v = project(x, (self.q_proj, self.k_proj, self.v_proj), context)
         return {
-            "q": self.q_proj(x).unflatten(-1, by_head),
-            "k": self.k_proj(x).unflatten(-1, by_head),
-            "v": self.v_proj(x).unflatten(-1, (-1, self.head_v_dim)),
+            "q": q.unflatten(-1, by_head),
+            "k": k.unflatten(-1, by_head),
+            "v": v.unflatten(-1, (-1, self.head_v_dim)),
             "g": (F.logsigmoid(upcast(self.gk_proj(x))) / self.gate_normalizer).unflatten(-1, by_head),
         }
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         q, k, v, g = heads["q"], heads["k"], heads["v"], heads["g"]
         if self.conv_size is not None:
-            q, k, v = self.q_conv1d(q, context), self.k_conv1d(k, context), self.v_conv1d(v, context)
+            q, k, v = convolve((q, k, v), (self.q_conv1d, self.k_conv1d, self.v_conv1d), context)
         if (group := self.num_heads // self.num_kv_heads) > 1:
             k, v, g = (x.repeat_interleave(group, dim=2) for x in (k, v, g))
         return context.linear_attention(q, k, v, g=g)

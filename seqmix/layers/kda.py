@@ -8,7 +8,6 @@ It runs on `ops.delta_rule`.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqmix.layers.context import MixContext
@@ -68,10 +67,15 @@ class KimiDeltaAttention(DeltaNet):
         self._reset_gate()
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x, rate = autocast(x), upcast(self.A_log).exp().repeat_interleave(self.head_dim)
-        f = upcast(self.f_proj(x)) + self.dt_bias
-        g = -rate * F.softplus(f) if self.max_decay is None else -self.max_decay * (rate * f).sigmoid()
-        return super().project_in(x, context) | {"g": g.unflatten(-1, (-1, self.head_dim))}
+        x = autocast(x)
+        if self.max_decay is None:
+            heads, b, f = self._projected(x, context, self.f_proj)
+            heads |= self._gates(b, f)
+        else:
+            heads, rate = super().project_in(x, context), upcast(self.A_log).exp()
+            f = upcast(self.f_proj(x)) + self.dt_bias
+            heads["g"] = -self.max_decay * (rate.repeat_interleave(self.head_dim) * f).sigmoid()
+        return heads | {"g": heads["g"].unflatten(-1, (-1, self.head_dim))}
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
         gate = self.g_proj(x).unflatten(-1, (-1, self.head_v_dim))

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from seqmix.layers.base import SequenceMixer
 from seqmix.layers.context import MixContext
+from seqmix.layers.fusion import convolve, project
 from seqmix.layers.modules import ShortConvolution, init_decay
 from seqmix.layers.options import flag, positive_float, positive_int
-from seqmix.layers.precision import autocast, upcast
+from seqmix.layers.precision import upcast
 from seqmix.layers.registry import register
 
 
@@ -85,20 +86,20 @@ class Mamba2(SequenceMixer):
         nn.init.ones_(self.D)
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x = autocast(x)
-        dt = F.softplus(upcast(self.dt_proj(x)) + self.dt_bias)
+        q, k, v, dt = project(x, (self.q_proj, self.k_proj, self.v_proj, self.dt_proj), context)
+        dt = F.softplus(upcast(dt) + self.dt_bias)
         return {
-            "q": self.q_proj(x).unflatten(-1, (-1, self.head_dim)),
-            "k": self.k_proj(x).unflatten(-1, (-1, self.head_dim)),
-            "v": self.v_proj(x).unflatten(-1, (-1, self.head_v_dim)),
+            "q": q.unflatten(-1, (-1, self.head_dim)),
+            "k": k.unflatten(-1, (-1, self.head_dim)),
+            "v": v.unflatten(-1, (-1, self.head_v_dim)),
             "g": -upcast(self.A_log).exp() * dt,
             "dt": dt,
         }
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         """The scan's output, and beside it v for the skip connection."""
-        q, k = self.q_conv1d(heads["q"], context), self.k_conv1d(heads["k"], context)
-        v = self.v_conv1d(heads["v"], context)
+        modules = self.q_conv1d, self.k_conv1d, self.v_conv1d
+        q, k, v = convolve((heads["q"], heads["k"], heads["v"]), modules, context)
         written = (heads["dt"][..., None] * v).to(v.dtype)
         return torch.cat([context.linear_attention(q, k, written, g=heads["g"], scale=1.0), v], dim=-1)
 

@@ -12,7 +12,7 @@ Every rank runs the same operations, so that their backward passes meet in the s
 to another document is selected away before any arithmetic, since a product with 0 would let a NaN through.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -22,7 +22,8 @@ from torch import Tensor
 from seqmix import ops
 from seqmix.layers.padding import BatchMetadata, TokenSplit, clear_padding, select
 from seqmix.layers.precision import no_autocast, upcast
-from seqmix.ops.conv.api import short_convolution
+from seqmix.ops.conv.api import short_convolutions
+from seqmix.ops.conv.arguments import Operand
 from seqmix.ops.varlen import varlen_of
 
 
@@ -60,14 +61,16 @@ class Slice:
         bounds = None if self._whole_bounds is None else factor * self._whole_bounds
         return Slice(self._split, factor * self._tokens, factor * self._counts, bounds)
 
-    def short_convolution(self, x: Tensor, weight: Tensor, **options: Any) -> Tensor:
-        halo, bounds = weight.shape[-1] - 1, self._bounds
+    def short_convolutions(self, operands: Sequence[Operand], **options: Any) -> list[Tensor]:
+        halo, bounds = max([weight.shape[-1] for _, weight, _ in operands]) - 1, self._bounds
         if halo == 0:
-            return short_convolution(x, weight, cu_seqlens=bounds, **options)
+            return short_convolutions(operands, cu_seqlens=bounds, **options)
         if bounds is not None:  # The halo joins the document of the first token.
             bounds = torch.where(bounds > 0, bounds + halo, 0)
-        extended = torch.cat([self._tokens_before(x, halo), x], dim=1)
-        return short_convolution(extended, weight, cu_seqlens=bounds, **options)[:, halo:]
+        extended = [
+            (torch.cat([self._tokens_before(x, halo), x], 1), weight, bias) for x, weight, bias in operands
+        ]
+        return [y[:, halo:] for y in short_convolutions(extended, cu_seqlens=bounds, **options)]
 
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, *, beta: Tensor, **options: Any) -> Tensor:
         return self._scan(ops.delta_rule, q, k, v, beta=self._without_padding(beta), **options)

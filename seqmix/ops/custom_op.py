@@ -85,11 +85,11 @@ class Op(Generic[Result]):
         self._transformed = self._for_transforms(save, differentiate)
 
     def register_backward_op(self, backward: "Op[list[Tensor]]") -> None:
-        """For an op that saves only its inputs. ``backward(inputs, options, d_out)`` differentiates it."""
+        """For an op that saves only its inputs. ``backward(inputs, options, *d_outs)`` differentiates it."""
 
-        def differentiate(ctx: Any, d_out: Tensor) -> dict[str, Tensor]:
+        def differentiate(ctx: Any, *d_outs: Tensor) -> dict[str, Tensor]:
             inputs = self._inputs(*ctx.saved_tensors)
-            return dict(zip(present(inputs), backward(inputs, ctx.options, d_out), strict=True))
+            return dict(zip(present(inputs), backward(inputs, ctx.options, *d_outs), strict=True))
 
         backward.register_fake(lambda inputs, *_: [x.new_empty(x.shape) for x in present(inputs).values()])
         self.register_autograd(

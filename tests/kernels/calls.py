@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 
 from seqmix.ops import backends
+from seqmix.ops.conv.api import short_convolutions
+from seqmix.ops.gates.api import delta_gates
 from seqmix.testing import accuracy
 from seqmix.testing.cases import _matmul_precision
 from tests.kernels import decoding
@@ -24,7 +26,7 @@ _LENGTH = 1024
 
 
 class Call(NamedTuple):
-    op: str  # one of ``accuracy.MIXING_OPS``, "short_convolution", "rms_norm" or "decode"
+    op: str  # in ``accuracy.MIXING_OPS`` or ``_ON_SLICES``, "short_convolution", "rms_norm" or "decode"
     precision: str
     key_size: int
     value_size: int
@@ -35,6 +37,10 @@ class Call(NamedTuple):
         with _matmul_precision("tf32" if self.precision == "tf32" else "ieee"):
             if self.op == "decode":
                 decoding.exercise(dtype, self.key_size, self.full)
+                return
+            if self.op in _ON_SLICES:
+                outputs = _ON_SLICES[self.op](self.key_size, self.full, dtype)
+                torch.autograd.backward(outputs, [y.detach() for y in outputs])
                 return
             layout = _layout(self.op, self.key_size, self.value_size, self.full, dtype)
             leaves = {name: torch.empty_like(x, device="cpu").requires_grad_() for name, x in layout.items()}
@@ -53,6 +59,32 @@ class Call(NamedTuple):
         return options | {"prune": True, "sinks": torch.zeros(2), "softcap": 30.0, "return_lse": True}
 
 
+def _slices(dtype, *sizes):
+    return torch.empty(1, _LENGTH, sum(sizes), dtype=dtype, requires_grad=True).split(sizes, 2)
+
+
+def _convolutions(size, full, dtype):
+    """Of q, k and v. ``full`` has float32 weights, biases and packing."""
+    operands = []
+    for x in _slices(dtype, 2 * size, 2 * size, 4 * size):
+        weight = torch.empty(x.shape[2], 1, 4, dtype=torch.float32 if full else dtype)
+        operands.append((x.unflatten(2, (-1, size)), weight, torch.empty(x.shape[2]) if full else None))
+    cu_seqlens = torch.tensor([0, _LENGTH], dtype=torch.int32) if full else None
+    return short_convolutions(operands, cu_seqlens=cu_seqlens, backend="triton")
+
+
+def _gates(size, full, dtype):
+    """``full`` has a decay for each channel."""
+    b, a = _slices(dtype, 16, 16 * size if full else 16)
+    return delta_gates(
+        b, a, torch.empty(16, dtype=dtype), torch.empty(a.shape[2], dtype=dtype), backend="triton"
+    )
+
+
+# The steps that read slices of a layer's joint projection.
+_ON_SLICES = {"short_convolutions": _convolutions, "delta_gates": _gates}
+
+
 def every_call(precision, full):
     """Every op at every pair of padded head sizes, the narrowest first."""
     sizes = 64, 128, 256
@@ -68,6 +100,7 @@ def every_call(precision, full):
     # These two need the most memory in float32: at 1024 channels with their pipelines, and at their limit.
     widths = (128, 1024, backends._FUSED_LIMIT) if precision == "float32" else (128,)
     shapes += [(op, size, size) for op in ("short_convolution", "rms_norm") for size in widths]
+    shapes += [(op, 128, 128) for op in _ON_SLICES]
     return [Call(op, precision, *pair, full) for op, *pair in shapes]
 
 

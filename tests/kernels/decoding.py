@@ -6,7 +6,7 @@ from seqmix.ops.attn.arguments import AttentionOptions
 from seqmix.ops.attn.kernels.decode.passes import TritonDecoder
 from seqmix.ops.attn.kv_cache import LocalPartial, PathKVCache
 from seqmix.ops.attn.state import cached_attention, cached_path_attention
-from seqmix.ops.conv.state import cached_convolution
+from seqmix.ops.conv.state import cached_convolutions
 from seqmix.ops.linear.state import cached_delta_rule, cached_linear_attention
 from seqmix.ops.rope.api import rotate
 from seqmix.ops.state import DecodeMetadata, NamedStates
@@ -23,9 +23,9 @@ def exercise(dtype, size, full=True):
         x = accuracy.make_inputs(op, **options)
         cached = cached_delta_rule if function == "delta_rule" else cached_linear_attention
         cached(decode, **x, normalize_qk=True, backend="triton")
-    cached_convolution(
-        decode, x["q"], torch.zeros(size, 1, 4, dtype=dtype), unit_length=full, backend="triton"
-    )
+    weight = torch.zeros(size, 1, 4, dtype=dtype)
+    operand = x["q"], weight, weight[:, 0, 0] if full else None
+    cached_convolutions(decode, [operand] * 3, unit_length=full, backend="triton")
     for changes in ({}, {"value_size": min(2 * size, 256), "gated": False}):  # fox, and tape
         x = accuracy.make_inputs("attention", **options | changes)
         cached_attention(decode, **x, **softmax, backend="triton")

@@ -71,7 +71,7 @@ def _identity(stage, variant):
 
     The layers' kernels, and others with no product or pipeline, take the same memory on every GPU.
     """
-    of_layers = variant.source.name.startswith(("conv_", "rms_norm_", "rope_"))
+    of_layers = variant.source.name.startswith(("conv_", "gates_", "rms_norm_", "rope_"))
     is_simple = of_layers or (variant.options.num_stages == 1 and "PRECISION" not in variant.constants)
     family = None if is_simple and stage is allocate else variant.target.arch // 10
     return stage, family, variant.source.hash(), variant.config

@@ -49,7 +49,8 @@ def test_each_config_fits_its_gpu(kernels, sweep):
         "delta_scan_chain",
         "delta_bwd_chunk",
         "linear_bwd_chunk",
-        "conv_bwd",
+        "conv_bwd_sums",
+        "gates_bwd_sums",
     }
     assert last_kernels <= {kernel["kernel"] for kernel in kernels}
     assert_fit(kernels, sweep)

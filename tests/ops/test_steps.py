@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from seqmix.ops.conv.api import short_convolution
+from seqmix.ops.conv.api import short_convolution, short_convolutions
 from seqmix.ops.norm.api import rms_norm
 from seqmix.testing import accuracy
 from tests.ops.cases import BOTH, DEVICE, HALF, assert_identical, assert_zero, boundaries, tokens
@@ -84,6 +84,42 @@ def test_convolution_with_a_bias():
 
 
 @pytest.mark.parametrize(
+    ("shape", "heads", "widths", "biases", "unit_length", "cuts", "launches"),
+    [
+        pytest.param((2, 9, 16), (1, 17, 2), (4, 4, 4), (), False, None, 1, id="q-k-v"),
+        pytest.param((1, 66, 16), (1, 2), (3, 3), (0, 1), False, (0, 5, 60), 1, id="biases-and-documents"),
+        pytest.param((1, 4, 33), (3, 1, 2), (2, 2, 2), (), True, None, 1, id="odd-heads-of-unit-length"),
+        pytest.param((1, 4, 1), (1, 3, 1, 1), (2, 2, 2, 2), (), False, None, 2, id="four"),
+        pytest.param((1, 4, 16), (1, 1, 1), (2, 3, 3), (2,), False, None, 3, id="unlike"),
+    ],
+)
+def test_convolutions_of_slices_share_a_launch(shape, heads, widths, biases, unit_length, cuts, launches):
+    *rows, size = shape
+    generator, sizes = torch.Generator(DEVICE).manual_seed(0), [count * size for count in heads]
+    shapes = {"x": (*rows, sum(sizes) + 16)} | {f"bias{i}": (sizes[i],) for i in biases}
+    shapes |= {f"weight{i}": (sizes[i], 1, width) for i, width in enumerate(widths)}
+    inputs = {name: torch.randn(each, generator=generator, device=DEVICE) for name, each in shapes.items()}
+    options, nodes = {"unit_length": unit_length, "cu_seqlens": cuts and boundaries(*cuts)}, set()
+
+    def convolve(leaves, backend):
+        xs = [x.unflatten(2, (-1, size)) for x in leaves["x"][..., 16:].split(sizes, 2)]
+        operands = [(x, leaves[f"weight{i}"], leaves.get(f"bias{i}")) for i, x in enumerate(xs)]
+        ys = short_convolutions(operands, backend=backend, **options)
+        assert all(y.is_contiguous() for y in ys)
+        nodes.update(y.grad_fn for y in ys)
+        return {"out": torch.cat(ys, 2)}
+
+    results, upstream = accuracy.differentiate(lambda leaves: convolve(leaves, "triton"), inputs)
+    assert len(nodes) == launches
+    wide = {name: x.double() for name, x in inputs.items()}
+    exact, _ = accuracy.differentiate(lambda leaves: convolve(leaves, "torch"), wide, upstream)
+    measured = {name: accuracy.relative_error(results[name], exact[name]) for name in exact}
+    assert not accuracy.over_budget(measured, CONVOLUTION, "random", FLOAT)
+    for _ in range(2 if launches == 1 and cuts is None else 0):  # recorded, then replayed
+        assert_identical(accuracy.differentiate(lambda x: convolve(x, "triton"), inputs)[0], results)
+
+
+@pytest.mark.parametrize(
     ("shape", "dtype", "gated"),
     [((2, 13, 3, 64), HALF, True), ((2, 13, 3, 33), FLOAT, False), ((1, 3, 1, 2500), FLOAT, True)],
 )
@@ -144,7 +180,7 @@ def test_custom_ops_pass_opcheck_and_compile_to_one_graph(step):
     torch.compiler.reset()
     inputs = make(step, (1, 3, 1, 64), HALF, width=3, gated=step == NORM)
     options = {"eps": 0.1} if step == NORM else {"cu_seqlens": boundaries(0, 2), "unit_length": True}
-    rest = (0.1, False) if step == NORM else (options["cu_seqlens"], None, True)
+    rest = (0.1, False) if step == NORM else (*[None] * 7, options["cu_seqlens"], True)
     arguments = (*(x.clone().requires_grad_() for x in inputs.values()), *rest)
     assert set(torch.library.opcheck(getattr(torch.ops.seqmix, step), arguments).values()) == {"SUCCESS"}
 

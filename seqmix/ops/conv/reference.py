@@ -5,13 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqmix.ops.backends import no_autocast, working_dtype
-from seqmix.ops.conv.arguments import ConvInputs, ConvOptions
 
 UNIT_EPS = 1e-6
 
 
-def short_convolution(inputs: ConvInputs, options: ConvOptions) -> Tensor:
-    x, weight, cu_seqlens, bias = inputs
+def short_convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, unit_length: bool
+) -> Tensor:
     channels, weight, bias = x.flatten(2), weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     with no_autocast(x.device):
         if cu_seqlens is None:
@@ -19,7 +19,7 @@ def short_convolution(inputs: ConvInputs, options: ConvOptions) -> Tensor:
         else:
             y = _convolve_documents(channels, weight, bias, cu_seqlens)
     y = y.unflatten(2, x.shape[2:])
-    if options.unit_length:
+    if unit_length:
         y = y.to(working_dtype(y.dtype))
         y = y * torch.rsqrt((y * y).sum(-1, keepdim=True) + UNIT_EPS)
     return y

@@ -8,7 +8,8 @@ CONVOLUTION = PersistentConfig(LaunchConfig(1, 3, 256, 4), resident=12)
 CONVOLUTION_BACKWARD = PersistentConfig(LaunchConfig(1, 3, 256, 4), resident=8)
 UNIT_CONVOLUTION = PersistentConfig(LaunchConfig(1, 3, 128, 4), resident=16)
 UNIT_CONVOLUTION_BACKWARD = PersistentConfig(LaunchConfig(1, 3, 128, 4), resident=12)
-DECODE = LaunchConfig(1)
+SUMS = LaunchConfig(4, 1, 64, 64)  # channels, and spans at a time
+DECODE = LaunchConfig(1, tile=128)
 
 
 def fitted(gpu: Gpu, config: LaunchConfig, channels: int) -> LaunchConfig:

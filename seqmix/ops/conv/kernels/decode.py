@@ -3,75 +3,92 @@
 y_t = silu(weight[-1] x_t + weight[-2] x_{t-1} + ...),    earlier inputs coming from a ring
 """
 
-import torch
+from collections.abc import Sequence
+
 import triton.language as tl
 from torch import Tensor
 
 from seqmix.ops.backends import on_device
+from seqmix.ops.conv.arguments import Operand
 from seqmix.ops.conv.kernels.configs import DECODE
-from seqmix.ops.kernels.decode import kernel, length_of, load_vector, place, store_vector, tile_width, unit
+from seqmix.ops.conv.kernels.operands import locate, pick, prepared, tile_count
+from seqmix.ops.kernels.decode import kernel, length_of, tile_width, unit
 from seqmix.ops.kernels.launch import launch
-from seqmix.ops.kernels.tiles import Pointer, Scalar
+from seqmix.ops.kernels.tiles import Scalar, program
 from seqmix.ops.state import CacheSeqlens
 
 
 @kernel
 def conv_decode(
+    xs: tl.tuple,
+    strides: tl.tuple,
+    sizes: tl.tuple,
+    weights: tl.tuple,
+    biases: tl.tuple,
     seqlens: tl.tuple,
-    ring: Pointer,
-    x: Pointer,
-    weight: Pointer,
-    bias: Pointer,
-    out: Pointer,
+    rings: tl.tuple,
+    outs: tl.tuple,
     tokens: Scalar,
-    heads: Scalar,
+    count: Scalar,
+    parts: Scalar,
     slots: Scalar,
     UNIT: tl.constexpr,
     TAPS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One head of one row."""
-    head = tl.program_id(0).to(tl.int64)
-    length, new_length = length_of(seqlens.before, head // heads), length_of(seqlens.after, head // heads)
-    channel = tl.arange(0, WIDTH)
-    taps = weight + (head % heads * SIZE + channel) * TAPS
-    for token in range(tokens):
+    """``SIZE`` channels of one row, which has ``parts`` of them in all its operands."""
+    tile, row = program(parts)
+    which, tile, _ = locate(tile, sizes, SIZE)
+    size, stride = pick(sizes, which), pick(strides, which)
+    channel = tile * SIZE + tl.arange(0, WIDTH)
+    live = (tl.arange(0, WIDTH) < SIZE) & (channel < size)
+    x = pick(xs, which) + row * tokens * stride + channel
+    ring = pick(rings, which) + row * slots * size + channel
+    taps = pick(weights, which) + channel * TAPS
+    length, new_length = length_of(seqlens.before, row), length_of(seqlens.after, row)
+    for token in range(count):
         y = tl.zeros([WIDTH], tl.float32)
-        if bias is not None:
-            y += tl.load(bias + head % heads * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)
+        if biases is not None:
+            y += tl.load(pick(biases, which) + channel, live, 0.0).to(tl.float32)
         for lag in tl.static_range(TAPS):
-            earlier = token - lag
+            earlier = tl.cast(token - lag, tl.int64)
             is_kept = (earlier < 0) & (length + earlier >= 0)
-            source = load_vector(x, place(head, earlier, tokens, heads), earlier >= 0, SIZE, WIDTH)
-            source += load_vector(ring, place(head, length + earlier, slots, heads), is_kept, SIZE, WIDTH)
-            y += source * tl.load(taps + (TAPS - 1 - lag), channel < SIZE, 0.0).to(tl.float32)
+            slot = ((length + token - lag) % slots).to(tl.int64)
+            source = tl.load(x + earlier * stride, tl.where(earlier >= 0, live, False), 0.0).to(tl.float32)
+            source += tl.load(ring + slot * size, tl.where(is_kept, live, False), 0.0).to(tl.float32)
+            y += source * tl.load(taps + (TAPS - 1 - lag), live, 0.0).to(tl.float32)
         y *= tl.sigmoid(y)
         if UNIT:
             y = unit(y)
-        store_vector(out, place(head, token, tokens, heads), SIZE, y)
+        tl.store(pick(outs, which) + (row * tokens + token) * size + channel, y, live)
 
     tl.debug_barrier()  # The ring is read to the end before any of it is overwritten.
     for position in range(tl.maximum(length, new_length - slots), new_length):
-        latest = load_vector(x, place(head, position - length, tokens, heads), True, SIZE, WIDTH)
-        store_vector(ring, place(head, position, slots, heads), SIZE, latest)
+        latest = tl.load(x + tl.cast(position - length, tl.int64) * stride, live)
+        tl.store(ring + tl.cast(position % slots, tl.int64) * size, latest, live)
 
 
 def convolution_step(
-    seqlens: CacheSeqlens, ring: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, unit_length: bool
-) -> Tensor:
-    batch, tokens, heads, size = x.shape
-    out = x.new_empty(x.shape, dtype=torch.float32 if unit_length else x.dtype)
-    bias = None if bias is None else bias.contiguous()
-    with on_device(x.device):
+    seqlens: CacheSeqlens,
+    rings: tuple[Tensor, ...],
+    operands: Sequence[Operand],
+    outs: tuple[Tensor, ...],
+    count: int,
+    unit_length: bool,
+) -> None:
+    """Write the first ``count`` tokens of the contiguous ``outs``, and add the call's tokens to the rings."""
+    given, (batch, tokens, _, head_size) = prepared(operands), outs[0].shape
+    size = head_size if unit_length else DECODE.tile
+    parts = tile_count(given.sizes, size)
+    with on_device(outs[0].device):
         launch(
             conv_decode,
-            batch * heads,
+            batch * parts,
             DECODE,
-            *(seqlens, ring, x.contiguous(), weight.contiguous(), bias, out, tokens, heads, ring.shape[1]),
+            *(*given, seqlens, rings, outs, tokens, count, parts, rings[0].shape[1]),
             UNIT=unit_length,
-            TAPS=weight.shape[-1],
+            TAPS=given.weights[0].shape[-1],
             SIZE=size,
             WIDTH=tile_width(size),
         )
-    return out

@@ -1,0 +1,1 @@
+"""The delta layers' write strength and log decay, from their projections."""
