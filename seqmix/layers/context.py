@@ -11,6 +11,7 @@ from seqmix.layers.history import cached_history, visible_in_documents
 from seqmix.layers.options import positive_int
 from seqmix.layers.padding import TokenSplit
 from seqmix.layers.past import Past, cached_past, past_of
+from seqmix.layers.precision import autocast_dtype
 from seqmix.layers.recurrence import Recurrence, cached_recurrence, run_recurrence
 from seqmix.layers.slices import Slice
 from seqmix.ops.attn.state import cached_attention, cached_path_attention
@@ -19,6 +20,7 @@ from seqmix.ops.conv.arguments import Operand
 from seqmix.ops.conv.state import cached_convolutions
 from seqmix.ops.linear.state import cached_delta_rule, cached_linear_attention
 from seqmix.ops.state import DecodeMetadata
+from seqmix.ops.tracing import needs_gradients
 from seqmix.ops.varlen import Varlen, varlen_of
 
 Value = TypeVar("Value")
@@ -55,6 +57,7 @@ class MixContext:
         self._by_states, self._attention_defaults = by_states, attention_defaults or {}
         self._constants = {} if constants is None else constants
         self._positions: Tensor | None = None
+        self._cast: tuple[Tensor, Tensor] | None = None
         #: The layer's backend.
         self.backend = backend
 
@@ -190,6 +193,18 @@ class MixContext:
     def has_cache(self) -> bool:
         """Whether this call continues the rows of a cache."""
         return self._decode is not None
+
+    def autocast(self, x: Tensor) -> Tensor:
+        """Cast `x` as `torch.autocast` would, once for all that `project_in` and `project_out` do with it."""
+        dtype = autocast_dtype(x)
+        if dtype == x.dtype:
+            return x
+        if torch.compiler.is_compiling():
+            return x.to(dtype)
+        source, cast = self._cast or (None, x)
+        if source is not x or cast.dtype != dtype or cast.requires_grad != needs_gradients((x,)):
+            self._cast = x, (cast := x.to(dtype))
+        return cast
 
     def constant(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         """Return `compute()`, which depends on `key` alone and is never changed. A cache computes it once."""

@@ -17,9 +17,9 @@ from seqmix.layers.context import MixContext
 from seqmix.layers.fusion import convolve, project
 from seqmix.layers.modules import RMSNorm, ShortConvolution, init_decay
 from seqmix.layers.options import flag, positive_float, positive_int
+from seqmix.layers.precision import upcast
 from seqmix.layers.registry import register
 from seqmix.ops.gates.api import delta_gates
-from seqmix.ops.gates.reference import write_strength
 
 
 @register("deltanet")
@@ -45,6 +45,7 @@ class DeltaNet(SequenceMixer):
     )
     g_proj: nn.Module
     _is_gated = False
+    decay_name: str | None = None  # of the projection that goes with `A_log` and `dt_bias`, if there is one
     num_steps = 1  # for each token; `DeltaProduct` takes more
 
     def __init__(
@@ -87,36 +88,34 @@ class DeltaNet(SequenceMixer):
             init_decay(self.A_log, self.dt_bias)
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        if self._is_gated:
-            heads, b, a = self._projected(x, context, self.a_proj)
-            return heads | self._gates(b, a)
-        heads, b = self._projected(x, context)
-        return heads | {"beta": write_strength(b, self._max_beta)}
+        modules = [self.q_proj, self.k_proj, self.v_proj, self.b_proj]
+        if self.decay_name is not None:
+            modules.append(getattr(self, self.decay_name))
+        q, k, v, b, *decay = project(x, modules, context)
+        heads = {
+            "q": q.unflatten(-1, (-1, self.head_dim)),
+            "k": k.unflatten(-1, (-1, self.head_dim)),
+            "v": v.unflatten(-1, (-1, self.head_v_dim)),
+        }
+        if not decay:
+            beta = upcast(b).sigmoid()
+            return heads | {"beta": 2 * beta if self.allow_neg_eigval else beta}
+        max_beta = 2 if self.allow_neg_eigval else 1
+        beta, g = delta_gates(b, decay[0], self.A_log, self.dt_bias, max_beta=max_beta, backend=self.backend)
+        return heads | {"beta": beta, "g": g}
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         q, k, v = self._convolved(heads, context)
         return context.delta_rule(q, k, v, beta=heads["beta"], g=heads.get("g"), normalize_qk=True)
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
-        gate = self.g_proj(x).unflatten(-1, (-1, self.head_v_dim)) if self._is_gated else None
+        gate = (
+            self.g_proj(context.autocast(x)).unflatten(-1, (-1, self.head_v_dim)) if self._is_gated else None
+        )
         return self.o_proj(self.o_norm(mixed, gate, backend=self.backend).flatten(-2))
 
     def op_head_dim(self) -> int:
         return max(self.head_dim, self.head_v_dim)
-
-    @property
-    def _max_beta(self) -> float:
-        return 2.0 if self.allow_neg_eigval else 1.0
-
-    def _projected(self, x: Tensor, context: MixContext, *others: nn.Module) -> tuple[Any, ...]:
-        """The heads of q, k and v by name, then the results of `b_proj` and of the `others`."""
-        q, k, v, *rest = project(x, (self.q_proj, self.k_proj, self.v_proj, self.b_proj, *others), context)
-        q, k = torch.unflatten(q, -1, (-1, self.head_dim)), torch.unflatten(k, -1, (-1, self.head_dim))
-        return {"q": q, "k": k, "v": torch.unflatten(v, -1, (-1, self.head_v_dim))}, *rest
-
-    def _gates(self, b: Tensor, a: Tensor) -> dict[str, Tensor]:
-        beta, g = delta_gates(b, a, self.A_log, self.dt_bias, max_beta=self._max_beta, backend=self.backend)
-        return {"beta": beta, "g": g}
 
     def _convolved(self, heads: dict[str, Tensor], context: MixContext) -> list[Tensor]:
         modules = self.q_conv1d, self.k_conv1d, self.v_conv1d
@@ -124,7 +123,7 @@ class DeltaNet(SequenceMixer):
 
     def _add_gates(self) -> None:
         """Give the layer the decay and the output gate of `GatedDeltaNet`."""
-        self._is_gated, factory = True, self.factory_kwargs()
+        self._is_gated, self.decay_name, factory = True, "a_proj", self.factory_kwargs()
         self.a_proj = nn.Linear(self.hidden_size, self.num_v_heads, bias=False, **factory)
         self.g_proj = nn.Linear(self.hidden_size, self.o_proj.in_features, bias=False, **factory)
         self.A_log = nn.Parameter(torch.empty(self.num_v_heads, **factory))

@@ -11,7 +11,7 @@ from torch.nn.modules import module as hooks
 
 from seqmix.layers.context import MixContext
 from seqmix.layers.modules import ShortConvolution
-from seqmix.layers.precision import autocast, autocast_dtype
+from seqmix.layers.precision import autocast_dtype
 from seqmix.ops.state import MAX_DECODE_TOKENS
 from seqmix.ops.tracing import is_transformed
 
@@ -32,7 +32,7 @@ def project(x: Tensor, modules: Sequence[nn.Module], context: MixContext) -> lis
     With enough tokens, the plain `nn.Linear`s without a bias share one matmul, and their results are slices
     of one tensor. So a slice that is saved for the backward keeps the others in memory too.
     """
-    x = autocast(x)
+    x = context.autocast(x)
     weights = _joinable(x, modules) if _may_join(x, context) else {}
     if len(weights) < 2 or not _pays(x, sum([weight.shape[0] for weight in weights.values()])):
         return [module(x) for module in modules]

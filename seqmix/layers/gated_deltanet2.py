@@ -14,7 +14,6 @@ from seqmix.layers.context import MixContext
 from seqmix.layers.delta import DeltaNet
 from seqmix.layers.fusion import convolve
 from seqmix.layers.modules import init_decay, low_rank_projection
-from seqmix.layers.precision import autocast
 from seqmix.layers.registry import register
 
 
@@ -29,6 +28,7 @@ class GatedDeltaNet2(DeltaNet):
     """
 
     op_name = "linear_attention"
+    decay_name = "f_proj"
     unpad = passes_states = True
     shard_plan = (
         DeltaNet.shard_plan
@@ -53,10 +53,12 @@ class GatedDeltaNet2(DeltaNet):
         init_decay(self.A_log, self.dt_bias)
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x = autocast(x)
-        heads, b, f = self._projected(x, context, self.f_proj)
-        heads |= {name: gate.unflatten(-1, (-1, self.head_dim)) for name, gate in self._gates(b, f).items()}
-        return heads | {"w": self.w_proj(x).sigmoid().unflatten(-1, (-1, self.head_v_dim))}
+        heads, by_head = super().project_in(x, context), (-1, self.head_dim)
+        return heads | {
+            "g": heads["g"].unflatten(-1, by_head),
+            "beta": heads["beta"].unflatten(-1, by_head),
+            "w": self.w_proj(context.autocast(x)).sigmoid().unflatten(-1, (-1, self.head_v_dim)),
+        }
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
         q, k = convolve((heads["q"], heads["k"]), (self.q_conv1d, self.k_conv1d), context, unit_length=True)
@@ -67,5 +69,5 @@ class GatedDeltaNet2(DeltaNet):
         return context.linear_attention(q.to(v.dtype), k.to(v.dtype), v, g=g, erase=erase)
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
-        gate = self.g_proj(x).unflatten(-1, (-1, self.head_v_dim))
+        gate = self.g_proj(context.autocast(x)).unflatten(-1, (-1, self.head_v_dim))
         return self.o_proj(self.o_norm(mixed, gate, sigmoid=True, backend=self.backend).flatten(-2))

@@ -14,7 +14,7 @@ from seqmix.layers.context import MixContext
 from seqmix.layers.fusion import convolve, project
 from seqmix.layers.modules import RMSNorm, ShortConvolution, low_rank_projection
 from seqmix.layers.options import positive_float, positive_int
-from seqmix.layers.precision import autocast, upcast
+from seqmix.layers.precision import upcast
 from seqmix.layers.registry import register
 
 
@@ -81,7 +81,7 @@ class GatedLinearAttention(SequenceMixer):
         self.o_proj = nn.Linear(out_size, hidden_size, bias=False, **factory)
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x, by_head = autocast(x), (-1, self.head_dim)
+        x, by_head = context.autocast(x), (-1, self.head_dim)
         q, k, v = project(x, (self.q_proj, self.k_proj, self.v_proj), context)
         return {
             "q": q.unflatten(-1, by_head),
@@ -99,7 +99,7 @@ class GatedLinearAttention(SequenceMixer):
         return context.linear_attention(q, k, v, g=g)
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
-        gate = self.g_proj(x).unflatten(-1, (-1, self.head_v_dim))
+        gate = self.g_proj(context.autocast(x)).unflatten(-1, (-1, self.head_v_dim))
         return self.o_proj(self.o_norm(mixed, gate, backend=self.backend).flatten(-2))
 
     def op_head_dim(self) -> int:

@@ -14,7 +14,7 @@ from seqmix.layers.context import MixContext
 from seqmix.layers.delta import DeltaNet
 from seqmix.layers.modules import init_decay, low_rank_projection
 from seqmix.layers.options import flag, positive_float
-from seqmix.layers.precision import autocast, upcast
+from seqmix.layers.precision import upcast
 from seqmix.layers.registry import register
 
 
@@ -49,6 +49,7 @@ class KimiDeltaAttention(DeltaNet):
     ) -> None:
         super().__init__(hidden_size, num_heads, **options)
         self.max_decay = None if max_decay is None else positive_float("max_decay", max_decay)
+        self.decay_name = "f_proj" if max_decay is None else None
         factory, is_low_rank = self.factory_kwargs(), flag("low_rank", low_rank)
 
         def projection(size: int, bias: bool) -> nn.Module:
@@ -67,18 +68,15 @@ class KimiDeltaAttention(DeltaNet):
         self._reset_gate()
 
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
-        x = autocast(x)
-        if self.max_decay is None:
-            heads, b, f = self._projected(x, context, self.f_proj)
-            heads |= self._gates(b, f)
-        else:
-            heads, rate = super().project_in(x, context), upcast(self.A_log).exp()
-            f = upcast(self.f_proj(x)) + self.dt_bias
-            heads["g"] = -self.max_decay * (rate.repeat_interleave(self.head_dim) * f).sigmoid()
+        heads = super().project_in(x, context)
+        if self.max_decay is not None:
+            rate = upcast(self.A_log).exp().repeat_interleave(self.head_dim)
+            f = upcast(self.f_proj(context.autocast(x))) + self.dt_bias
+            heads["g"] = -self.max_decay * (rate * f).sigmoid()
         return heads | {"g": heads["g"].unflatten(-1, (-1, self.head_dim))}
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
-        gate = self.g_proj(x).unflatten(-1, (-1, self.head_v_dim))
+        gate = self.g_proj(context.autocast(x)).unflatten(-1, (-1, self.head_v_dim))
         return self.o_proj(self.o_norm(mixed, gate, sigmoid=True, backend=self.backend).flatten(-2))
 
     def _reset_gate(self) -> None:

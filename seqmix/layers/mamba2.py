@@ -105,7 +105,8 @@ class Mamba2(SequenceMixer):
 
     def project_out(self, mixed: Tensor, x: Tensor, context: MixContext) -> Tensor:
         out, v = mixed.chunk(2, dim=-1)
-        gated = torch.addcmul(out, self.D.to(v.dtype)[:, None], v).flatten(-2) * F.silu(self.g_proj(x))
+        gate = F.silu(self.g_proj(context.autocast(x)))
+        gated = torch.addcmul(out, self.D.to(v.dtype)[:, None], v).flatten(-2) * gate
         group_size = self.num_v_heads // self.num_heads * self.head_v_dim
         return self.o_proj(self.o_norm(gated.unflatten(-1, (-1, group_size))))
 

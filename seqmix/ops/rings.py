@@ -29,6 +29,13 @@ def keep_first(x: Tensor, counts: Tensor) -> Tensor:
     return _select(torch.arange(x.shape[1], device=x.device) < counts[:, None], x, 0)
 
 
+def keep_first_of_each(tensors: dict[str, Tensor], counts: Tensor) -> dict[str, Tensor]:
+    """``keep_first`` for tensors of one length, which share the mask."""
+    tokens = next(iter(tensors.values())).shape[1]
+    kept = torch.arange(tokens, device=counts.device) < counts[:, None]
+    return {name: _select(kept, x, 0) for name, x in tensors.items()}
+
+
 def rejoin(ring: Tensor, x: Tensor, start: Tensor, length: Tensor, most: int) -> Tensor:
     """The ring's tokens from ``start`` to ``length``, of which no row has over ``most``, followed by ``x``.
 

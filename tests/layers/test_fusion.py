@@ -72,6 +72,23 @@ def test_autocast(x, modules):
     torch.testing.assert_close(actual[1:], expected[1:], rtol=2e-2, atol=2e-3)
 
 
+@pytest.mark.parametrize("name", ["gated_deltanet", "kda", "gated_deltanet2", "gla", "mamba2"])
+def test_every_projection_gets_the_same_cast_of_the_input(name, x):
+    layer, seen = seqmix.build(name, 8, 1, backend="torch", device=x.device), []
+    for module in (layer.q_proj, layer.g_proj):
+        module.register_forward_pre_hook(lambda module, arguments: seen.extend(arguments))
+    with torch.autocast(x.device.type, torch.bfloat16):
+        layer(x.requires_grad_())
+    assert seen[0] is seen[1] and seen[0].dtype == torch.bfloat16
+
+
+def test_a_cast_without_gradients_is_not_used_again_with_them(x):
+    context = MixContext(x.shape, x.device)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        torch.no_grad()(context.autocast)(x.requires_grad_())
+        assert context.autocast(x).requires_grad
+
+
 def test_no_copy_of_the_weights_is_saved(x, modules):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):

@@ -11,10 +11,5 @@ def delta_gates(inputs: GateInputs, options: GateOptions) -> list[Tensor]:
     b, a, A_log, dt_bias = inputs
     dt = F.softplus(a.to(working_dtype(a.dtype)) + dt_bias).unflatten(2, (A_log.shape[0], -1))
     g = -A_log.to(working_dtype(A_log.dtype)).exp()[:, None] * dt
-    return [write_strength(b, options.max_beta), g.flatten(2)]
-
-
-def write_strength(b: Tensor, max_beta: float) -> Tensor:
-    """``beta`` alone, for which these few operations take the host less time than a custom op."""
     beta = b.to(working_dtype(b.dtype)).sigmoid()
-    return beta if max_beta == 1 else max_beta * beta
+    return [beta if options.max_beta == 1 else options.max_beta * beta, g.flatten(2)]

@@ -82,21 +82,24 @@ def _new_state(inputs: LinearInputs, max_rollback: int) -> RecurrentState:
 def _continue(
     decode: DecodeMetadata, cache: RecurrentState, inputs: LinearInputs, options: LinearOptions, backend: str
 ) -> Tensor:
-    (length, committed), (new_length, new_committed) = (seqlens.unbind(1) for seqlens in decode.seqlens)
-    most = decode.most(length - committed, decode.max_rollback)
     options = options._replace(output_final_state=True)
+    if decode.is_whole_prompt and not decode.max_rollback:
+        out, state = dispatch(inputs, options, backend)
+        cache.state.copy_(state.mT)
+        return out
+
+    (length, committed), (new_length, new_committed) = (seqlens.unbind(1) for seqlens in decode.seqlens)
+    most = decode.most(length - committed, decode.max_rollback) if decode.max_rollback else 0
     new = {name: x for name in _KEPT if (x := getattr(inputs, name)) is not None}
     recent = {name: rings.rejoin(getattr(cache, name), x, committed, length, most) for name, x in new.items()}
     queries = rings.take(inputs.q, committed - length, most + decode.tokens) if most else inputs.q
-    initial = torch.where((committed > 0)[:, None, None, None], cache.state.mT, 0)
+    initial = None if decode.is_first else torch.where(committed.view(-1, 1, 1, 1) > 0, cache.state.mT, 0)
 
     def run_to(stop: Tensor | None) -> tuple[Tensor, Tensor]:
-        kept = {
-            name: x if stop is None else rings.keep_first(x, stop - committed) for name, x in recent.items()
-        }
+        kept = recent if stop is None else rings.keep_first_of_each(recent, stop - committed)
         return dispatch(LinearInputs(queries, **kept, initial_state=initial), options, backend)
 
-    out, state = run_to(None if decode.is_whole_prompt else new_length)
+    out, state = run_to(new_length if most or decode.has_padding else None)
     if decode.max_rollback:
         _, state = run_to(new_committed)
         for name, x in new.items():
