@@ -128,9 +128,12 @@ class SoftmaxMixer(SequenceMixer):
     def project_in(self, x: Tensor, context: MixContext) -> dict[str, Tensor]:
         x = autocast(x)
         q, k = self.q_proj(x), self.k_proj(x)
-        if self.qk_norm:
+        if self.qk_norm == "full":
             q, k = self._normed(q, self.norm_names[0]), self._normed(k, self.norm_names[1])
         q, k = q.unflatten(-1, (-1, self.head_dim)), k.unflatten(-1, (-1, self.head_dim))
+        if self.qk_norm is True:
+            q_norm, k_norm = (getattr(self, name) for name in self.norm_names)
+            q, k = q_norm(q, backend=self.backend), k_norm(k, backend=self.backend)
         return {"q": q, "k": k, "v": self.v_proj(x).unflatten(-1, (-1, self.head_v_dim))}
 
     def mix(self, heads: dict[str, Tensor], context: MixContext) -> Tensor:
@@ -155,9 +158,8 @@ class SoftmaxMixer(SequenceMixer):
             setattr(self, self.gate_name, nn.Linear(*sizes, bias=bool(self._bias), **self.factory_kwargs()))
 
     def _normed(self, x: Tensor, name: str) -> Tensor:
+        """The norm across all heads, of which `x` may be a share."""
         norm = getattr(self, name)
-        if self.qk_norm != "full":
-            return norm(x.unflatten(-1, (-1, self.head_dim)), backend=self.backend).flatten(-2)
         if x.shape[-1:] == norm.normalized_shape:
             return norm(x, backend=self.backend)
         squares = self.sum_of_shares(upcast(x).square().sum(-1, keepdim=True))

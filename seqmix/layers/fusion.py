@@ -91,7 +91,7 @@ def _joinable(x: Tensor, modules: Sequence[Any]) -> dict[int, Tensor]:
         if _is_plain(module, nn.Linear, _LINEAR) and module.bias is None:
             weight = module.weight
             is_dense = type(weight) in (nn.Parameter, Tensor) and weight.layout == torch.strided
-            if is_dense and weight.is_floating_point() and autocast_dtype(weight) == x.dtype:
+            if is_dense and weight.dtype in (x.dtype, torch.float32) and autocast_dtype(weight) == x.dtype:
                 weights[index] = weight
     return weights
 
@@ -121,7 +121,7 @@ class _JointProjection(torch.autograd.Function):
             dy, own = _joined([dys[i] for i in group], 2).flatten(0, 1), [weights[i] for i in group]
             if needs_dx:
                 weight = _joined(own, 0).to(x.dtype)
-                dx = dy @ weight if dx is None else dx.addmm_(dy, weight)
+                dx = (dy @ weight).to(x.dtype) if dx is None else dx.addmm_(dy, weight)
             if needs_dw[group[0]]:
                 dw = (dy.T @ x.flatten(0, 1)).to(own[0].dtype)
                 dws.update(zip(group, dw.unsafe_split_with_sizes(_sizes(own, dw.shape[0])), strict=False))

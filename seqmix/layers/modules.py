@@ -90,7 +90,15 @@ class RMSNorm(nn.RMSNorm):
 
         `backend="auto"` fuses the two on a GPU.
         """
-        return rms_norm(x, self.gain(), gate=gate, sigmoid=sigmoid, eps=self.eps, backend=backend)
+        return rms_norm(
+            x,
+            self.weight,
+            gate=gate,
+            sigmoid=sigmoid,
+            zero_centered=self.zero_centered,
+            eps=self.eps,
+            backend=backend,
+        )
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", zero_centered=True" if self.zero_centered else "")

@@ -62,12 +62,15 @@ def test_one_matmul_gives_the_modules_results(x, modules, is_large, change, monk
     assert sum(held.values()) < sum(dw.nbytes for dw in gradients) + 16 * 8 * 4
 
 
-def test_autocast(x, modules):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_autocast(x, modules, dtype):
+    modules = [module.to(dtype) for module in modules]
+
     def under_autocast(run):
         return torch.autocast(x.device.type, torch.bfloat16)(run)
 
     actual, expected = (results(under_autocast(run), x, modules) for run in (joint, separate))
-    assert storages(actual[0]) == 1
+    assert storages(actual[0]) == (1 if dtype == torch.float32 else len(modules))
     torch.testing.assert_close(actual[0], expected[0])
     torch.testing.assert_close(actual[1:], expected[1:], rtol=2e-2, atol=2e-3)
 
@@ -108,6 +111,15 @@ def test_second_derivatives_transforms_and_changes_in_place(x, modules):
     torch.testing.assert_close(*(results(penalty(run), x, modules) for run in (joint, separate)))
     tangents = (torch.func.jvp(lambda x, run=run: run(x, modules), (x,), (x,)) for run in (joint, separate))
     torch.testing.assert_close(*tangents)
+
+
+def test_a_backward_inside_autocast(x, modules):
+    modules[0].requires_grad_(False)
+    loss = sum(y.sum() for y in joint(x.requires_grad_(), modules))
+    with torch.autocast(x.device.type, torch.bfloat16):
+        loss.backward()
+    expected = sum(module.weight.sum(0) for module in modules).expand_as(x)
+    torch.testing.assert_close(x.grad, expected, rtol=0, atol=0.1)
 
 
 def test_a_decode_step_copies_no_weights(x, modules):

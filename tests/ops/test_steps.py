@@ -76,6 +76,13 @@ def test_norm_with_a_sigmoid_gate():
     check(NORM, make(NORM, (1, 5, 2, 16), gated=True), sigmoid=True)
 
 
+def test_a_zero_centered_norm_adds_one_to_its_weight():
+    inputs = make(NORM, (1, 5, 2, 33), gated=True)
+    expected, _ = run(NORM, inputs | {"weight": 1 + inputs["weight"]}, backend="torch")
+    for backend in ("torch", "triton"):
+        torch.testing.assert_close(run(NORM, inputs, backend=backend, zero_centered=True)[0], expected)
+
+
 def test_convolution_with_a_bias():
     inputs = make(CONVOLUTION, (1, 66, 1, 16)) | {"bias": torch.linspace(-1, 1, 16, device=DEVICE)}
     options = {"cu_seqlens": boundaries(0, 5, 60)}
@@ -180,7 +187,7 @@ def test_custom_ops_pass_opcheck_and_compile_to_one_graph(step):
     torch.compiler.reset()
     inputs = make(step, (1, 3, 1, 64), HALF, width=3, gated=step == NORM)
     options = {"eps": 0.1} if step == NORM else {"cu_seqlens": boundaries(0, 2), "unit_length": True}
-    rest = (0.1, False) if step == NORM else (*[None] * 7, options["cu_seqlens"], True)
+    rest = (0.1, False, False) if step == NORM else (*[None] * 7, options["cu_seqlens"], True)
     arguments = (*(x.clone().requires_grad_() for x in inputs.values()), *rest)
     assert set(torch.library.opcheck(getattr(torch.ops.seqmix, step), arguments).values()) == {"SUCCESS"}
 

@@ -14,3 +14,4 @@ class NormInputs(NamedTuple):
 class NormOptions(NamedTuple):
     eps: float
     sigmoid: bool = False
+    zero_centered: bool = False

@@ -24,10 +24,15 @@ def _load(base: Pointer, cells: Tile, live: Tile) -> Tile:
 
 
 @triton.jit
-def _load_weight(weight: Pointer, SIZE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr) -> Tile:
+def _load_weight(
+    weight: Pointer, ZERO_CENTERED: tl.constexpr, SIZE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr
+) -> Tile:
     """Once for each head. A single row would be loaded in another layout, which Triton then spreads."""
     channel = tl.broadcast_to(tl.arange(0, DIM)[None, :], HEADS, DIM)
-    return _load(weight, channel, channel < SIZE)
+    weights = _load(weight, channel, channel < SIZE)
+    if ZERO_CENTERED:
+        weights += 1
+    return weights
 
 
 @triton.jit
@@ -55,12 +60,13 @@ def rms_norm_fwd(
     eps: Scalar,
     heads: Scalar,
     SIGMOID: tl.constexpr,
+    ZERO_CENTERED: tl.constexpr,
     SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
     cells, live = head_cells(tl.program_id(0).to(tl.int64) * HEADS, heads, SIZE, HEADS, DIM)
-    values, factor = _load(x, cells, live), _load_weight(weight, SIZE, HEADS, DIM)
+    values, factor = _load(x, cells, live), _load_weight(weight, ZERO_CENTERED, SIZE, HEADS, DIM)
     if gate is not None:
         factor *= _activate(_load(gate, cells, live), SIGMOID)[0]
     tl.store(out + cells, _normalize(values, eps, SIZE)[0] * factor, live)
@@ -78,13 +84,14 @@ def rms_norm_bwd(
     eps: Scalar,
     heads: Scalar,
     SIGMOID: tl.constexpr,
+    ZERO_CENTERED: tl.constexpr,
     SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    weights = _load_weight(weight, SIZE, HEADS, DIM)
+    weights = _load_weight(weight, ZERO_CENTERED, SIZE, HEADS, DIM)
     d_weights = tl.zeros([HEADS, DIM], tl.float32)
     for tile in tl.range(index, tl.cdiv(heads, HEADS), tl.num_programs(0), num_stages=STAGES):
         cells, live = head_cells(tl.cast(tile, tl.int64) * HEADS, heads, SIZE, HEADS, DIM)
@@ -116,6 +123,7 @@ def forward(inputs: NormInputs, options: NormOptions) -> Tensor:
         eps,
         heads,
         SIGMOID=options.sigmoid,
+        ZERO_CENTERED=options.zero_centered,
         **tiling,
     )
     return out
@@ -135,6 +143,7 @@ def backward(inputs: NormInputs, options: NormOptions, d_out: Tensor) -> list[Te
         config,
         *(*_prepared(x, weight, gate, d_out), dx, d_gate, partial_sums, eps, heads),
         SIGMOID=options.sigmoid,
+        ZERO_CENTERED=options.zero_centered,
         STAGES=config.stages,
         **tiling,
     )
