@@ -107,6 +107,8 @@ class DecodeMetadata:
         self.is_whole_prompt = self.is_first and not self.has_padding  # so the host knows every position
         self.prefix = ""  # of the keys of the layer that is running
         self.recalled: set[str] = set()
+        # What an op last checked in this call, and the options that it found. A model's layers are alike.
+        self.last_checked: tuple[Any, Any] = None, None
         self.states, self._lengths = states, lengths
 
     def recall(

@@ -192,6 +192,16 @@ def test_a_layer_on_the_kernels_equals_its_modules_called_on_torch(name, device)
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)
 
 
+def test_a_cached_op_is_checked_again_if_it_differs_from_the_last():
+    decode = DecodeMetadata(torch.zeros(1, 2, dtype=torch.int32), 1, None, 0, 1, NamedStates())
+    x = torch.ones(1, 1, 1, 4)
+    context = MixContext(x.shape, x.device, decode=decode)
+    outs = [context.linear_attention(x, x, x, scale=scale).mean().item() for scale in (1, 1, 2)]
+    assert outs == [4, 4, 8]
+    with pytest.raises(ValueError, match="k must have shape"):
+        context.linear_attention(x, x[..., :2], x, scale=2)
+
+
 @pytest.mark.parametrize("max_rollback", [0, 2])
 @pytest.mark.parametrize("unit_length", [False, True])
 def test_cached_convolutions_continue_after_prompts_steps_and_padding(unit_length, max_rollback, device):

@@ -59,9 +59,14 @@ def cached_delta_rule(
 
 
 def _step(decode: DecodeMetadata, inputs: LinearInputs, backend: str = "auto", **keywords: Any) -> Tensor:
-    inputs, options = checked(decode.checked_shapes(), inputs, **keywords)
-    backend = resolve_backend_for(backend, op_name(inputs), inputs.k, inputs.v)
-    cache = decode.recall(op_name(inputs), lambda: _new_state(inputs, decode.max_rollback))
+    layouts = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in inputs]
+    call, (last_call, options) = (layouts, decode.tokens, keywords), decode.last_checked
+    if call != last_call:
+        _, options = checked(decode.checked_shapes(), inputs, **keywords)
+        decode.last_checked = call, options
+    name = op_name(inputs)
+    backend = resolve_backend_for(backend, name, inputs.k, inputs.v)
+    cache = decode.recall(name, lambda: _new_state(inputs, decode.max_rollback))
     if backend == "triton" and decode.tokens <= MAX_DECODE_TOKENS:
         from seqmix.ops.linear.kernels.decode import decode_step
 

@@ -26,7 +26,8 @@ def prepared(operands: Sequence[Operand]) -> Operands:
     rows = []
     for x, weight, _ in operands:
         size = weight.shape[0]
-        x = pad_aligned(x) if x.is_contiguous() else pad_strided(x, x.shape[3])
+        if not x.is_contiguous() or x.data_ptr() % 16:
+            x = pad_strided(x, x.shape[3])
         rows.append((x, size if x.is_contiguous() else x.stride(1), size, weight.contiguous()))
     xs, strides, sizes, weights = zip(*rows, strict=True)
     biases = tuple([pad_aligned(bias) for _, _, bias in operands if bias is not None])
