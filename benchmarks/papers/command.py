@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -70,7 +71,7 @@ def warm_ups(ledgers: Sequence[Ledger], layers: Sequence[str], session: Session)
             run.variant.name, partial(reach_kernels, run.variant, session.backend, session.device)
         )
         for ledger in ledgers
-        for run in ledger.experiment.missing(ledger.runs, layers)
+        for run in ledger.missing(layers)
     }
     return list(jobs.values())
 
@@ -80,23 +81,36 @@ def compile_ahead(jobs: Sequence[warmup.Job], args: argparse.Namespace, session:
     if jobs and args.device == "cuda" and args.backend in ("auto", "triton") and not args.no_warmup:
         started = time.time()
         seconds = min(_COMPILE_SECONDS, session.deadline - started)
-        kernels = warmup.warm(jobs, min(os.cpu_count() or 1, 16), seconds)
+        kernels = warmup.warm(jobs, args.compilers, seconds)
         print(f"{kernels} kernels are compiled in {time.time() - started:.0f} s", file=sys.stderr, flush=True)
 
 
 def fill(ledgers: Sequence[Ledger], args: argparse.Namespace, session: Session) -> int:
-    """Train what is missing, and return how many groups of runs failed."""
+    """Train what is missing, and return how many groups of runs failed.
+
+    Every experiment's first seed comes first, so a command that is stopped has left out no whole task.
+    """
     started = time.time()
+    faulty: set[str] = set()  # layers that have failed alone, and join no group again
     with Pool(args.processes) as pool:
-        for ledger in ledgers:
+        for seeds, ledger in product((1, math.inf), ledgers):
             side_by_side = args.side_by_side or (ledger.experiment.side_by_side if session.graphs else 1)
-            failures = pool.failures
-            is_done = ledger.fill(session, args.layers, side_by_side, pool.carry_out)
-            if pool.failures > failures and side_by_side > 1:  # One run's fault must not cost its group.
-                is_done = ledger.fill(session, args.layers, 1, pool.carry_out)
-            state = "done" if is_done else "unfinished; give the same command again to go on"
-            seconds = time.time() - started
-            print(f"{ledger.path}: {len(ledger.runs)} runs after {seconds:.0f} s, {state}", flush=True)
+            failures, layers = (
+                pool.failures,
+                {run.variant.layer for run in ledger.missing(args.layers, seeds)},
+            )
+            if sound := sorted(layers - faulty):
+                ledger.fill(session, sound, side_by_side, pool.carry_out, seeds)
+            # One run's fault must not cost its group.
+            if side_by_side > 1 and (pool.failures > failures or layers & faulty):
+                ledger.fill(session, args.layers, 1, pool.carry_out, seeds)
+                faulty |= {run.variant.layer for run in ledger.missing(args.layers, seeds)}
+            state = (
+                "unfinished; give the same command again to go on" if ledger.missing(args.layers) else "done"
+            )
+            if seeds > 1:
+                seconds = time.time() - started
+                print(f"{ledger.path}: {len(ledger.runs)} runs after {seconds:.0f} s, {state}", flush=True)
     return pool.failures
 
 
@@ -110,6 +124,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--eager", action="store_true", help="do without CUDA graphs; add --processes to fill the card")
     add("--processes", type=positive(int), default=1, help="processes that train at once")
     add("--side-by-side", type=int, choices=range(1, 33), metavar="RUNS", help="in each process, up to 32")
+    cores = min(os.cpu_count() or 1, 16)
+    add("--compilers", type=positive(int), default=cores, help="processes that compile ahead, on the card")
     add("--no-warmup", action="store_true", help="do not compile ahead, as when Triton's cache is warm")
     add("--results", type=Path, default=results.FOLDER, help="default: benchmarks/results")
     add("--checkpoints", type=Path, default=Path("runs/papers"), help="default: runs/papers")

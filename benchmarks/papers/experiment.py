@@ -54,6 +54,10 @@ class Variant:
     def name(self) -> str:
         return ", ".join(filter(None, [self.layer, self.setting]))
 
+    def draw(self, rows: int, source: torch.Generator, progress: float) -> Batch:
+        """Rows to train on, once that share of the steps is over. Their shape never changes."""
+        return self.training(rows, source)
+
     def logits(self, model: nn.Module, inputs: Tensor) -> Tensor:
         return model(inputs)
 

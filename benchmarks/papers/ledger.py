@@ -1,5 +1,6 @@
 """An experiment's result file, and the work of filling it."""
 
+import math
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.harness import results
 from benchmarks.harness.results import Record
-from benchmarks.papers.experiment import Experiment
+from benchmarks.papers.experiment import Experiment, Run
 from benchmarks.papers.trainer import Session, train
 
 FORMAT_VERSION = 1
@@ -39,20 +40,24 @@ class Ledger:
             if header != self._header:
                 raise ValueError(f"{path} was made with another set-up; move it away to start again")
 
+    def missing(self, layers: Sequence[str], seeds: float = math.inf) -> list[Run]:
+        return [run for run in self.experiment.missing(self.runs, layers) if run.seed < seeds]
+
     def fill(
         self,
         session: Session,
         layers: Sequence[str],
         side_by_side: int,
         carry_out: Callable[[Sequence[Job]], Iterable[dict[str, Record]]],
+        seeds: float = math.inf,
     ) -> bool:
-        """Try each missing run once, for `layers` or for all. Return whether none is missing any more."""
+        """Try each missing run of the first `seeds` once, for `layers` or all. Return if none is left."""
         # Checkpoints of another set-up must not be taken up.
         folder = f"{self.path.stem}-{zlib.crc32(repr(self._header).encode()):08x}"
         session = replace(session, checkpoints=session.checkpoints / folder)
         tried: set[str] = set()
         while True:
-            missing = self.experiment.missing(self.runs, layers)
+            missing = self.missing(layers, seeds)
             runs = [run for run in missing if run.name not in tried]
             if not runs:
                 return not missing

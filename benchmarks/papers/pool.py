@@ -38,5 +38,8 @@ class Pool(ExitStack):
         worker = self._idle.get()
         try:
             return worker.run(job)
+        except JobFailed:
+            worker.__exit__()  # A failed capture leaves torch's generator and allocator in mid-capture.
+            raise
         finally:
             self._idle.put(worker)

@@ -75,7 +75,7 @@ class Trainer:
         self._count = min(ROUND, run.steps - self.step)
         with self._own_stream():
             source = generator(self.session.device, f"training {run.seed} {self.step}")
-            rows = torch.stack(run.variant.training(self._count * run.batch_size, source))
+            rows = torch.stack(run.variant.draw(self._count * run.batch_size, source, self.step / run.steps))
             self._batches = rows.split(run.batch_size, dim=1)
             if self._batch is None:
                 self._batch = self._batches[0].contiguous().clone()

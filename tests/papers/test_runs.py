@@ -16,7 +16,7 @@ from benchmarks.papers import command, report, trainer
 from benchmarks.papers.experiment import Run, Sample, generator
 from benchmarks.papers.ledger import Ledger
 from benchmarks.papers.scoring import error, mean_loss, score
-from benchmarks.papers.tasks import EXPERIMENTS, code
+from benchmarks.papers.tasks import EXPERIMENTS, addition, code
 from benchmarks.papers.tasks.parity import Parity
 from benchmarks.papers.trainer import Session, Trainer, train
 
@@ -217,6 +217,27 @@ def test_a_faulty_run_does_not_cost_its_group(tiny, tmp_path, monkeypatch):
     assert command.main(["parity", "--device", "cpu", "--side-by-side", "2", *folders]) == 1
     runs = json.loads((tmp_path / "papers-parity-cpu.json").read_text())["runs"]
     assert [name.split(",")[0] for name in runs] == ["deltanet_negative"] * 2
+
+
+def test_a_faulty_layer_joins_no_later_group(tiny, tmp_path, monkeypatch):
+    variants, groups = [replace(tiny.variants[0], training=Breaks(1, 6)), tiny.variants[1]], []
+    experiment = replace(tiny, variants=variants, rates=[1e-3], steps=2)
+    monkeypatch.setitem(EXPERIMENTS, "parity", experiment)
+    monkeypatch.setattr(command.Pool, "_run", lambda pool, job: groups.append(len(job.args[0])) or job())
+    folders = ["--results", str(tmp_path), "--checkpoints", str(tmp_path)]
+    assert command.main(["parity", "--device", "cpu", "--side-by-side", "2", *folders]) == 1
+    assert groups == [2, 1, 1, 1, 1]
+
+
+def test_long_sums_grow_to_the_trained_length_in_rows_of_one_shape():
+    variant = EXPERIMENTS["addition_long"].variants[0]
+    whole = variant.training(200, generator(CPU, "sums"))
+    for progress, digits in (0, 2), (0.3, 6), (0.6, 20), (0.9, 20):
+        inputs, targets = variant.draw(200, generator(CPU, "sums"), progress)
+        assert inputs.shape == targets.shape == whole[0].shape
+        assert (inputs == addition.PLUS).int().argmax(1).max() == digits
+        assert (targets >= 0).sum(1).max() <= digits + 2
+    assert torch.equal(inputs, whole[0]) and torch.equal(targets, whole[1])
 
 
 @pytest.mark.gpu

@@ -91,27 +91,41 @@ _TRAINED, _BEYOND = Sums(1, 20), Sums(21, 40)
 _LONG_MIXED = {"1 to 20 digits": _TRAINED, "1 to 40": Sums(1, 40), "21 to 40": _BEYOND}
 _LONG_EQUAL = {str(n): Sums(n, n) for n in (4, 8, 12, 16, 20, 21, 22, 24, 26, 28, 32, 36, 40)}
 
-# Tests take consecutive positions, which a draw of 63 out of the default 8192 would hardly ever hold.
-_OPTIONS = {"randpe": {"max_positions": 128}}
+_FIRST_DIGITS, _GROWTH = 2, 0.6  # the share of the steps
+
+# The defaults suit rows of thousands of tokens, and these have 63. Tests take consecutive positions, which a
+# draw out of 8192 would hardly ever hold. FIRE scales distances by the position only beyond its threshold.
+_OPTIONS = {"randpe": {"max_positions": 128}, "fire": {"threshold": 16.0}}
+
+
+class Growing(Variant):
+    """Its numbers start short. On long ones a model must find both digits before it can learn their sum."""
+
+    def draw(self, rows: int, source: torch.Generator, progress: float) -> Batch:
+        most = round(_FIRST_DIGITS * (_TRAINED.most / _FIRST_DIGITS) ** min(progress / _GROWTH, 1))
+        (inputs, targets), spare = Sums(1, most)(rows, source), (0, 3 * (_TRAINED.most - most))
+        return F.pad(inputs, spare, value=END), F.pad(targets, spare, value=UNSCORED)
+
 
 LONG = Experiment(
     name="addition_long",
     variants=[
-        _variant(x, [{"type": x, **_OPTIONS.get(x, {})}], _TRAINED, _LONG_MIXED, _LONG_EQUAL)
+        Growing(**vars(_variant(x, [{"type": x, **_OPTIONS.get(x, {})}], _TRAINED, _LONG_MIXED, _LONG_EQUAL)))
         for x in ("rope", "nope", "tape", "path", "fire", "t5", "xpos", "randpe")
     ],
     batch_size=128,
-    steps=2500,
-    search_steps=2500,
+    steps=3000,
+    search_steps=3000,
     rates=(2e-3,),  # between the two that won on 10 digits
-    seeds=3,
+    seeds=2,
     side_by_side=8,
     presentation=replace(
         EXPERIMENT.presentation,
-        task="Add two numbers of 1 to 20 digits, written from the lowest digit. The figures are the "
-        "percentage of sums that are wholly right, and a quarter of those of 1 to 40 digits are of trained "
-        'lengths. Under "tokens", each token of an answer counts, given the right ones before. `randpe` '
-        "draws from 128 positions, which cover the longest test.",
+        task="Add two numbers of 1 to 20 digits, written from the lowest digit. Over the first 60% of "
+        "training, the longest grow from 2 digits to 20. The figures are the percentage of sums that are "
+        'wholly right, and a quarter of those of 1 to 40 digits are of trained lengths. Under "tokens", each '
+        "token of an answer counts, given the right ones before. `randpe` draws from 128 positions, which "
+        "cover the longest test, and `fire`'s threshold starts at 16, a quarter of a trained row.",
         paper="The TAPE paper trains on 40 digits and tests on 80, twice ours. Its figures are no pass mark, "
         "since its public code for this task drops the rotated queries and keys.",
         columns={
