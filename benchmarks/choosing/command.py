@@ -4,7 +4,7 @@ A command that was stopped or killed goes on when it is given again. Exits with 
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.choosing import study
-from benchmarks.choosing.costs import Costs
+from benchmarks.choosing.costs import ON_FLEX, Costs
 from benchmarks.choosing.report import Report
 from benchmarks.harness import results
 from benchmarks.harness.parts import exit_status
@@ -25,8 +25,7 @@ from benchmarks.papers.trainer import Session
 from benchmarks.report import FOLDER
 from benchmarks.zoo import models
 
-# On long rows these go through `torch.compile`, whose work cannot be shared out by kernel.
-_ON_FLEX = ("fire", "t5")
+_PARTS = ("train", "check", "time")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     args.device = args.device or ("cpu" if args.trial else "cuda")
     args.results = args.results or (args.checkpoints if args.trial else results.FOLDER)
-    args.processes = args.processes or (1 if args.trial else 3)
+    args.processes = args.processes or (1 if args.trial else 2)
     if args.trial != (args.device == "cpu"):
         parser.error("--trial is for the CPU, and the whole study for a GPU; leave --device out")
     if not (args.trial or args.report or torch.cuda.is_available()):
@@ -50,10 +49,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     failures = 0
     if not args.report:
         session, chosen = papers.open_session(parser, args), args.layers or layers
-        jobs = papers.warm_ups([*ledgers.values()], chosen, session)
-        papers.compile_ahead(jobs + _long_warm_ups(ledgers["text"], costs, chosen, session), args, session)
-        failures = papers.fill([*ledgers.values()], args, session)
-        costs.fill(chosen, session.deadline)  # The trainers have left the card by now.
+        if "train" in args.parts:
+            jobs = papers.warm_ups([*ledgers.values()], chosen, session)
+            papers.compile_ahead(jobs + _test_warm_ups(ledgers["text"], chosen, session), args, session)
+            failures = papers.fill([*ledgers.values()], args, session)
+        if "check" in args.parts:
+            papers.compile_ahead(_check_warm_ups(costs, chosen), args, session)
+            costs.fill(["cache", "check"], chosen, session.deadline)
+        if "time" in args.parts:
+            costs.fill(["time"], chosen, session.deadline)
     elif not (costs.parts or any(ledger.runs for ledger in ledgers.values())):
         parser.error(f"{args.results} holds no results of this study; run it without --report")
 
@@ -69,18 +73,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     return int(failures > 0) or exit_status(costs.run)
 
 
-def _long_warm_ups(text: Ledger, costs: Costs, layers: Sequence[str], session: Session) -> list[Job]:
-    """For the long test and the timed step. `torch.compile` must see the very shapes that will be used."""
-    untested = {run.variant.layer: run.variant for run in text.experiment.missing(text.runs, layers)}
-    calls = [(layer, partial(_reach_test, variant, session)) for layer, variant in untested.items()]
-    for layer in costs.missing(layers):
-        shape = costs.shape_of(layer)
-        shape = replace(shape, layers=2, batch=shape.batch if layer in _ON_FLEX else 2)
-        calls.append((layer, partial(models.reach_training_kernels, layer, shape)))
+def _test_warm_ups(text: Ledger, layers: Sequence[str], session: Session) -> list[Job]:
+    untested = {run.variant.layer: run.variant for run in text.missing(layers)}
+    return _jobs({layer: partial(_reach_test, variant, session) for layer, variant in untested.items()})
+
+
+def _check_warm_ups(costs: Costs, layers: Sequence[str]) -> list[Job]:
+    shapes = {x: replace(costs.shape_of("check", x), layers=1) for x in costs.missing("check", layers)}
+    return _jobs({x: partial(models.reach_training_kernels, x, shape) for x, shape in shapes.items()})
+
+
+def _jobs(calls: Mapping[str, Callable[[], object]]) -> list[Job]:
     return [
-        Job(f"{layer} {index}", call, triton=layer not in _ON_FLEX, other_compiler=layer in _ON_FLEX)
-        for index, (layer, call) in enumerate(calls)
-        if layer not in study.HYBRIDS  # They have no kernels of their own.
+        Job(f"{layer} on long rows", call, triton=layer not in ON_FLEX, other_compiler=layer in ON_FLEX)
+        for layer, call in calls.items()
+        if layer not in (*study.HYBRIDS, study.CONTROL)  # They have no kernels of their own.
     ]
 
 
@@ -94,6 +101,9 @@ def _parser() -> argparse.ArgumentParser:
     papers.add_flags(parser)
     parser.set_defaults(device=None, results=None, processes=None)
     add = parser.add_argument
+    add(
+        "--parts", nargs="+", choices=_PARTS, default=_PARTS, help="default: all; only time needs an idle GPU"
+    )
     add("--trial", action="store_true", help="try it on the CPU, at tiny sizes; writes to --checkpoints")
     add("--report", action="store_true", help="measure nothing: make the table and plot of what is stored")
     add("--out", type=Path, help="default: docs/generated for the whole study, else --checkpoints")

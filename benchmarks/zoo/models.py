@@ -1,6 +1,7 @@
 """Training and decoding in a model whose layers are of one type, or follow one pattern."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -57,14 +58,23 @@ def in_float64(module: nn.Module) -> nn.Module:
 
 
 def training(name: str, shape: Shape) -> Record:
+    step, figures = checked_training(name, shape)
+    return {**timing.cost(step, torch.device(shape.device)), **figures}
+
+
+def training_step(name: str, shape: Shape) -> Callable[[], Tensors]:
+    return partial(_train, *_training_problem(name, shape))
+
+
+def checked_training(name: str, shape: Shape) -> tuple[Callable[[], Tensors], Record]:
+    """A step that has agreed with float64, and its figures."""
     model, ids, upstream = _training_problem(name, shape)
     exact = _train(in_float64(model), ids[-1:], upstream[-1:].double())
     error, wrong = judge(_train(model, ids, last_row_only(upstream)), exact)
     if wrong:
         raise Wrong(f"over the limit: {', '.join(wrong)}")
-    del exact
-    cost = timing.cost(lambda: _train(model, ids, upstream), ids.device)
-    return {**cost, "error": error, "parameters": sum(weight.numel() for weight in model.parameters())}
+    figures = {"error": error, "parameters": sum(weight.numel() for weight in model.parameters())}
+    return partial(_train, model, ids, upstream), figures
 
 
 @torch.no_grad()

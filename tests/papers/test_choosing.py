@@ -1,6 +1,7 @@
 """The study of all types: its equal sizes, its stopping and going on, and its table."""
 
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -8,8 +9,11 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks.choosing import command, study
+from benchmarks.choosing.recall import Pairs
 from benchmarks.harness import results
 from benchmarks.harness.worker import Worker
+from benchmarks.papers.experiment import UNSCORED
+from benchmarks.papers.ledger import Ledger
 from benchmarks.papers.tasks import code
 from benchmarks.zoo import models
 from benchmarks.zoo.shape import TRIAL
@@ -41,8 +45,53 @@ def test_a_model_has_the_size_of_rope_to_one_percent(layer):
 
 @pytest.mark.parametrize("layer", named("path"))
 def test_one_token_shows_the_size_of_a_full_cache(layer):
-    shape = replace(TRIAL, layers=4 if layer in study.HYBRIDS else 1)
+    shape, layer = replace(TRIAL, layers=4 if layer in study.HYBRIDS else 1), study.pattern_of(layer)
     assert models.state_bytes(layer, shape) == models.decoding(layer, shape)["state_bytes"]
+
+
+def test_options_are_set_where_a_default_would_lose_a_task():
+    layers = ["kda*3,mla", study.CONTROL, "randpe", "fire"]
+    found = study.experiments(study.Size(), layers)
+    for task, (threshold, positions) in {"text": (64, 4096), "recall": (64, 256), "state": (8, 32)}.items():
+        hybrid, control, randpe, fire = (v.build("auto").layers[0].mixer for v in found[task].variants)
+        assert hybrid.allow_neg_eigval and not control.allow_neg_eigval
+        assert (fire.threshold, randpe.max_positions) == (threshold, positions)
+
+
+@pytest.mark.parametrize("hints", [False, True])
+def test_recall_asks_for_the_value_of_each_key_that_has_come_before(hints):
+    inputs, targets = Pairs(40, 8, 2, hints)(6, torch.Generator().manual_seed(0))
+    for row, answers in zip(inputs.tolist(), targets.tolist(), strict=True):
+        seen, expected = {}, []
+        for key, value in zip(row[::2], row[1::2], strict=True):
+            expected += [seen.get(key, UNSCORED), key if hints else UNSCORED]
+            assert key < 8 <= value == seen.setdefault(key, value)
+        assert answers == expected
+
+
+def test_each_part_runs_alone_and_a_time_is_shown_once_its_step_is_checked(run, tmp_path):
+    def cells():
+        return (tmp_path / "choosing.md").read_text().splitlines()[2].strip("| ").split(" | ")[1:]
+
+    assert run("--parts", "time") == 0
+    assert list(results.load(tmp_path / "papers-choosing_trial_costs-cpu.json")["parts"]) == ["time rope"]
+    assert cells() == ["-"] * 6
+    assert run("--parts", "check") == 0
+    assert [cell == "-" for cell in cells()] == [True] * 4 + [False] * 2
+
+
+def test_every_task_gets_its_first_seed_first(run, tmp_path, monkeypatch):
+    def add(ledger, finished):
+        keep(ledger, finished)
+        if "state" in ledger.path.name:
+            raise KeyboardInterrupt
+
+    keep = Ledger._add
+    monkeypatch.setattr(Ledger, "_add", add)
+    with pytest.raises(KeyboardInterrupt):
+        run("--parts", "train")
+    assert run("--report") == 0
+    assert re.search(r"\| `rope` (\| [\d.]+ ){4}\| - \| - \|", (tmp_path / "choosing.md").read_text())
 
 
 def test_the_study_stops_goes_on_and_shows_every_seed(run, tmp_path):
@@ -93,5 +142,6 @@ def test_bad_input_is_named(run, flags, stored, message, tmp_path, capsys):
 def test_the_trial_fills_a_row_for_every_type_and_hybrid(tmp_path):
     assert command.main(["--trial", "--checkpoints", str(tmp_path)]) == 0
     page = (tmp_path / "choosing.md").read_text()
-    assert all(f"| `{layer}` |" in page for layer in (*study.patterns(), "rope", "fire", "kda"))
+    assert all(f"| `{layer}` |" in page for layer in (*study.patterns()[:-1], "rope", "fire", "kda"))
+    assert "| `gated_deltanet` (defaults) |" in page
     assert "Not finished" not in page and "diverged" not in page
