@@ -4,7 +4,8 @@ import argparse
 import io
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from benchmarks.harness import results
 from benchmarks.harness.flags import positive
 from benchmarks.harness.results import Record
+from benchmarks.harness.worker import describe
 from benchmarks.pretrained import scoring
 from benchmarks.report import machine_line
 from seqmix.integrations import pretrained
@@ -26,6 +28,9 @@ from seqmix.training.text import read_standard_library, read_text
 from seqmix.training.vocabulary import Vocabulary
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+Row = tuple[Record, Callable[[], Record]]
+"""What tells a row of a result file from the others, and the call that measures its figures."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,11 @@ def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
         "--score-on", type=Path, nargs="+", help="files outside the text: score the start of each long one"
     )
     add("--device", help="default: cuda if there is one, else cpu")
-    add("--out", type=Path, help="a .json file (default: a new one in benchmarks/results)")
+    add(
+        "--out",
+        type=Path,
+        help="a .json file to make or go on with (default: a new one in benchmarks/results)",
+    )
     add("--table", type=Path, help="print the table of this result file, and measure nothing")
     return parser
 
@@ -86,36 +95,72 @@ def caption(run: Record) -> str:
     )
 
 
+def no_figures(row: Record) -> str:
+    return "diverged" if row["error"].startswith(FloatingPointError.__name__) else "failed"
+
+
 def main(
     suite: str,
     parser: argparse.ArgumentParser,
-    measure: Callable[[argparse.Namespace, Setup], Iterator[Record]],
+    rows: Callable[[argparse.Namespace, Setup], list[Row]],
     table: Callable[[Record], str],
     argv: Sequence[str] | None,
+    row_flags: Collection[str],
 ) -> None:
-    """The file is saved after each row, so a run that is stopped keeps those that it has finished."""
+    """The file is saved after each row. Given again as `--out`, it gains the rows that it lacks.
+
+    `row_flags` only choose among rows, so they may differ then. Exits with 1 if a row failed.
+    """
     args, started = parser.parse_args(argv), time.perf_counter()
     try:
         if args.table:
-            if (run := results.load(args.table)).get("suite") != suite:
-                raise ValueError(f"{args.table} is not a result of this command")
-            return print(table(run))
+            return print(table(_load(args.table, suite)))
         device = pick_device(args.device)
         setup, facts = prepare(args, device)
-        flags = {name: _plain(x) for name, x in vars(args).items() if name not in ("out", "table")}
-        run = results.environment(device) | {"suite": suite, "flags": flags, **facts}
-        run |= {"finished": False, "rows": []}
+        wanted, left_out = rows(args, setup), ("out", "table", "checkpoints", *row_flags)
+        facts["flags"] = {name: _plain(x) for name, x in vars(args).items() if name not in left_out}
+        run = results.environment(device) | {"suite": suite, **facts, "finished": False, "rows": []}
         path = args.out or results.default_path(suite, run)
-        for row in measure(args, setup):
-            run["rows"].append(row)
-            run["seconds"] = round(time.perf_counter() - started, 1)
-            results.save(run, path)
-            print(f"row {len(run['rows'])}, {row['name']}, is saved after {run['seconds']} s", flush=True)
-        run["finished"] = True
+        if path.exists():
+            stored = _load(path, suite)
+            if any(stored[key] != run[key] for key in (*facts, "card")):
+                raise ValueError(f"{path} was made with another set-up; give another --out")
+            run["rows"] = [row for row in stored["rows"] if not _has_failed(row)]
+        for key, measure in wanted:
+            if not any(key.items() <= row.items() for row in run["rows"]):
+                run["rows"].append(key | _attempt(measure))
+                results.save(run, path)
+                seconds = time.perf_counter() - started
+                print(f"row {len(run['rows'])}, {key['name']}, is saved after {seconds:.0f} s", flush=True)
+        run["finished"] = not any(map(_has_failed, run["rows"]))
         results.save(run, path)
-    except (ValueError, OSError, ImportError, FloatingPointError) as error:
+    except (ValueError, OSError, ImportError) as error:
         sys.exit(f"{parser.prog}: error: {' '.join(str(error).splitlines())}")
     print(f"{table(run)}\n\nwrote {path}")
+    if not run["finished"]:
+        sys.exit(f"{parser.prog}: error: a row failed; to try it again, repeat the command with --out {path}")
+
+
+def _load(path: Path, suite: str) -> Record:
+    if not isinstance(run := results.load(path), dict) or run.get("suite") != suite:
+        raise ValueError(f"{path} is not a result of this command")
+    return run
+
+
+def _attempt(measure: Callable[[], Record]) -> Record:
+    """One row's fault, such as a lack of memory, must not cost the others."""
+    started = time.perf_counter()
+    try:
+        figures = measure()
+    except Exception as error:
+        traceback.print_exc(limit=-4)
+        figures = {"error": describe(error)}
+    return figures | {"seconds": round(time.perf_counter() - started, 1)}
+
+
+def _has_failed(row: Record) -> bool:
+    """Divergence is a result, and is kept."""
+    return "error" in row and no_figures(row) == "failed"
 
 
 def _plain(value: object) -> object:

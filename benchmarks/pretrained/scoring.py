@@ -72,8 +72,9 @@ def file_starts(
 
 
 def span_ends(context: int, length: int) -> list[int]:
-    """Spans of positions double in size, and one ends with the model's context."""
-    ends = {context, *(_FIRST_SPAN << power for power in range(length.bit_length()))}
+    """Spans of positions double in size, and start afresh past the context, where RoPE soon fails."""
+    ends = {context, *(context + (context >> shift) for shift in (3, 2, 1))}
+    ends |= {_FIRST_SPAN << power for power in range(length.bit_length())}
     return [*sorted(end for end in ends if end < length), length]
 
 
