@@ -247,10 +247,10 @@ def test_the_report_sets_the_delta_kernels_against_their_floors(tmp_path):
     profile = [{"kernel": name, "ms": 1.0} for name in roofline.work(128)]
     ours = {"status": "ok", "profile": profile} | {phase: {"ms": 4.0} for phase in table.PASSES}
     rows = [asdict(row) | {"attention_flops": None, "sides": {"seqmix": ours}}]
-    # One pass over a tensor takes 0.1 ms at this rate, and the backward kernel makes 13.
+    # One pass over a tensor takes 0.1 ms at this rate, and the segments' kernel makes 9.25.
     limits = {"parts": {"ceilings": {"bytes_per_second": 2**27 / 1e-4, "flops_per_second": 1e18}}}
     report.write(results.environment(CPU) | {"sides": ["seqmix"], "rows": rows}, tmp_path, "x", limits)
-    assert "| `chunk_backward` | 1.00 | 1.30 | 0.00 | 0.77 |" in (tmp_path / "x-floors.md").read_text()
+    assert "| `delta_bwd_segment` | 1.00 | 0.93 | 0.00 | 1.08 |" in (tmp_path / "x-floors.md").read_text()
     assert (tmp_path / "x-delta-rule.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -3,18 +3,18 @@
 from benchmarks.harness.results import Record
 
 ROW = "gdn-d128-8x4096"
-CHUNK = 64
+CHUNK, SEGMENT = 64, 16
 
 
 def work(d: int) -> dict[str, tuple[int, int]]:
     """16-bit numbers moved, and multiply-adds, for each token and head of an unsplit, ungrouped sequence."""
     state = d * d // CHUNK
+    checkpoint = 2 * state // SEGMENT
     return {
-        "chunk_forward": (2 * d + 2 * CHUNK, 2 * CHUNK * d + 10 * CHUNK**2),
-        # Once for the output, and once more in the backward for the states.
-        "scan_forward": (7 * d + 3 * CHUNK + state, 5 * d * d + 3 * CHUNK * d),
-        "scan_backward": (4 * d + 2 * CHUNK + state, 3 * d * d + 2 * CHUNK * d),
-        "chunk_backward": (9 * d + 2 * state, 3 * d * d + 8 * CHUNK * d),
+        "delta_fwd_chunk": (2 * d + 2 * CHUNK, 2 * CHUNK * d + 10 * CHUNK**2),
+        "delta_fwd_scan": (5 * d + 2 * CHUNK + checkpoint, 3 * d * d + 2 * CHUNK * d),
+        "delta_bwd_scan": (4 * d + 2 * CHUNK + state, 3 * d * d + 2 * CHUNK * d),
+        "delta_bwd_segment": (7 * d + state + checkpoint, 4 * d * d + 6 * CHUNK * d),
     }
 
 

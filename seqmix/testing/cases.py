@@ -35,7 +35,8 @@ class Layout(NamedTuple):
     states: bool = False  # an initial state, and the final one in the loss
 
 
-# The long ones give PaTH's tree six levels, and make the delta rule split a sequence.
+# The long ones give PaTH's tree six levels, and make the delta rule split a sequence. Its backward has
+# segments of 1024 tokens.
 _LAYER_OP_LAYOUTS = (Layout("dense", 1100, batch=2), Layout("packed", 1100, packed=True))
 _SOFTMAX_LAYOUTS = (
     Layout("dense", 300, "random", batch=2),
@@ -45,10 +46,10 @@ _SOFTMAX_LAYOUTS = (
 )
 _LINEAR_LAYOUTS = (
     Layout("dense", 300, batch=2),
-    Layout("long", 1100, "random", halve_beta=True, normalize_qk=True),
-    Layout("long, states", 1100, halve_beta=True, states=True),
+    Layout("long", 4200, "random", halve_beta=True, normalize_qk=True),
+    Layout("long, states", 4200, halve_beta=True, states=True),
     Layout(
-        "grouped, packed", 700, groups=2, packed=True, halve_beta=True, normalize_qk=True, mixed_gates=True
+        "grouped, packed", 2300, groups=2, packed=True, halve_beta=True, normalize_qk=True, mixed_gates=True
     ),
     Layout("packed, states", 300, packed=True, halve_beta=True, states=True),
 )
@@ -59,7 +60,10 @@ LAYOUTS = {
     "short_convolution": _LAYER_OP_LAYOUTS,
     "rms_norm": _LAYER_OP_LAYOUTS[:1],
     "rotation": _LAYER_OP_LAYOUTS[:1],
+    "delta_gates": _LAYER_OP_LAYOUTS[:1],
 }
+
+_EXTRAS = {"short_convolution": "unit length", "rotation": "stream", "delta_gates": "per channel"}
 
 # Few enough that the delta rule would leave most of a GPU idle, which is when it splits.
 HEADS = 2
@@ -87,13 +91,13 @@ class Case:
     precision: str  # a key of DTYPES
     key_size: int
     value_size: int
-    extra: bool  # the gate; for the convolution, the unit length; for the rotation, the stream
+    extra: bool  # the gate, or what ``_EXTRAS`` names
 
     def labels(self) -> list[str]:
         sizes = (
             str(self.key_size) if self.op in accuracy.LAYER_OPS else f"{self.key_size} x {self.value_size}"
         )
-        extra = {"short_convolution": "unit length", "rotation": "stream"}.get(self.op, "gate")
+        extra = _EXTRAS.get(self.op, "gate")
         return [self.op, self.precision, sizes, extra if self.extra else "-"]
 
     def run(self, device: torch.device, backend: str) -> list[Finding]:

@@ -22,7 +22,7 @@ PRECISIONS = {
 }
 
 # Enough for every kernel of PaTH's tree, and for the delta rule to split a sequence.
-_LENGTH = 1024
+_LENGTH = 4096
 
 
 class Call(NamedTuple):

@@ -17,7 +17,7 @@ from tests.kernels.calls import Call, every_call
 from tests.kernels.compiler import GPUS, allocate, assemble, record
 
 # The constants that grow with the head sizes.
-_SIZES = ("K", "V", "WIDTH", "SLOT_ROWS")
+_SIZES = ("K", "V", "WIDTH")
 
 # Triton's objects cannot be pickled, so the pool's workers inherit them.
 _jobs = {}

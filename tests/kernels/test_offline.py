@@ -52,8 +52,18 @@ def test_each_config_fits_its_gpu(kernels, sweep):
         "conv_bwd_sums",
         "gates_bwd_sums",
     }
+    if sweep.startswith(("memory-90-bfloat16", "binaries-90")):
+        last_kernels.add("delta_bwd_gates")
     assert last_kernels <= {kernel["kernel"] for kernel in kernels}
     assert_fit(kernels, sweep)
+
+
+@pytest.mark.parametrize("sweep", each_sweep("memory", [90], options=("full", "bare")))
+def test_two_segments_fit_on_a_multiprocessor(kernels, sweep):
+    """Each program also takes 1 KiB of the 228 for itself."""
+    sizes = [kernel["shared"] for kernel in kernels if kernel["kernel"] == "delta_bwd_segment"]
+    assert sizes
+    assert max(sizes) <= 113 * 1024
 
 
 @pytest.mark.parametrize("sweep", each_sweep("decode") + each_sweep("decode", [89], ["float32"]))

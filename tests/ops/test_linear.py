@@ -28,7 +28,7 @@ from tests.ops import (
     test_recurrence,
     test_replay,
 )
-from tests.ops.cases import BOTH, DEVICE, HALF, boundaries, cases, interpreted_only_if, packing, tokens
+from tests.ops.cases import BOTH, DELTA, DEVICE, HALF, boundaries, cases, interpreted_only_if, packing, tokens
 
 FORMS = KDA, GDN2, GLA, MAMBA2 = *CHANNEL_GATED, "mamba2"
 CHUNKED = ("torch", "triton")
@@ -132,7 +132,7 @@ def test_a_steep_channel_keeps_its_own_digits(case):
         assert relative_error(results["dg"][..., kind::4], exact["dg"][..., kind::4]) < 3e-2
 
 
-@each_form(KDA, op=KDA, dtype=HALF)
+@each_form(KDA, DELTA, op=(KDA, DELTA), dtype=HALF)
 @pytest.mark.parametrize("normalize_qk", BOTH)
 def test_each_size_of_beta_gets_its_gradient(case, normalize_qk):
     inputs, sizes = case.inputs(60, "random"), [0, 1e-7, 3e-4, 2e-3, 0.5]
@@ -168,10 +168,19 @@ def test_an_erase_term_beside_one_gate_for_a_head(case):
     case.check(inputs, normalize_qk=case.gated)
 
 
-@each_form(KDA, backend="triton", dtype=HALF)
+@pytest.mark.parametrize(
+    "case",
+    interpreted_only_if(
+        lambda case: case.op == KDA or case.dtype == torch.float32,
+        cases(FORMS, "triton", HALF)
+        + cases(DELTA, "triton", HALF, [(256, 256)])
+        + cases(DELTA, "triton", sizes=[(128, 64)]),
+    ),
+)
 def test_a_lone_long_sequence_is_split(case, monkeypatch):
     if case.interpreted:
         monkeypatch.setattr("seqmix.ops.linear.kernels.split._MIN_CHUNKS", 1)
+        monkeypatch.setattr("seqmix.ops.linear.kernels.split._MIN_PARTS", 2)
     length = 140 if case.interpreted else 4100
     inputs = case.inputs(length, "random", states=1, halve_beta=True, rates=(1e-3, 1e-3))
     case.check(inputs, "random", halve_beta=True)

@@ -258,7 +258,8 @@ def test_custom_ops_pass_opcheck(case):
         arguments = (*tensors, *AttentionOptions(0.2, 9 if case.bounded else None, prune=False), True)
     else:
         op = torch.ops.seqmix.linear_attention
-        arguments = (*LinearInputs(**inputs, cu_seqlens=cu_seqlens), *LinearOptions(0.2, False, case.bounded))
+        tensors = LinearInputs(**inputs, cu_seqlens=cu_seqlens)
+        arguments = (*tensors, *LinearOptions(0.2, False, case.bounded), True)
     report = torch.library.opcheck(op, arguments)
     assert set(report.values()) == {"SUCCESS"}
 

@@ -139,8 +139,8 @@ def test_products_that_are_taken_in_slices(case):
         cases(op=DELTA, backend="triton", dtype=HALF, sizes=list(product((64, 128), (64, 128, 256)))),
     ),
 )
-def test_a_lone_long_sequence_at_each_pair_of_head_sizes(case):
-    """It is long enough to be split into parts, wherever the head sizes allow that."""
+def test_a_split_sequence_at_each_pair_of_head_sizes(case, monkeypatch):
+    monkeypatch.setattr("seqmix.ops.linear.kernels.split._MIN_PARTS", 2)
     case.check(case.inputs(1030, "random", states=1, halve_beta=True), "random", halve_beta=True)
 
 

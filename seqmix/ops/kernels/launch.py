@@ -105,16 +105,25 @@ def tma_descriptor(x: Tensor, shape: list[int], strides: list[int], block: list[
     return descriptor
 
 
-def tma_rows(x: Tensor, rows: int) -> TensorDescriptor:
-    """A descriptor that loads ``rows`` whole rows of the contiguous ``x``."""
+def tma_rows(x: Tensor, rows: int, columns: int = 0) -> TensorDescriptor:
+    """A descriptor that loads ``rows`` rows of the contiguous ``x``: whole, or ``columns`` of each."""
     width = x.shape[-1]
-    return tma_descriptor(x, [x.numel() // width, width], [width, 1], [rows, width])
+    return tma_descriptor(x, [x.numel() // width, width], [width, 1], [rows, columns or width])
 
 
 def tma_tokens(x: Tensor, tokens: int, columns: int) -> TensorDescriptor:
     """A descriptor of ``[B, T, H, D]`` as rows of ``H * D``. Each access names the run that bounds it."""
     layout = _ragged_layout(strided(x).stride, x.dtype)
     return tma_descriptor(x, layout.shape, layout.strides, [1, 1, tokens, columns])
+
+
+def tma_planes(x: Tensor, planes: int, tokens: int, columns: int) -> TensorDescriptor:
+    """``tma_tokens`` for a contiguous ``[planes, B, T, H, D]``. The plane comes before the token."""
+    layout = _ragged_layout(x.shape[3] * x.shape[4], x.dtype)
+    shape, strides = list(layout.shape), list(layout.strides)
+    shape.insert(2, len(x))
+    strides.insert(2, x.stride(0))
+    return tma_descriptor(x, shape, strides, [1, 1, planes, tokens, columns])
 
 
 @functools.cache

@@ -40,11 +40,17 @@ def block(base: Pointer, index: Scalar, ROWS: tl.constexpr, COLUMNS: tl.constexp
 
 @triton.jit
 def load_rows(
-    base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr = 0
+    base: Pointer,
+    row: Scalar,
+    row_stride: Scalar,
+    live: Tile,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr = 0,
+    PAST_L1: tl.constexpr = False,
 ) -> Tile:
     """The first ``COLUMNS`` (by default all) of rows ``row, row + row_stride, ...``, 0 where not ``live``."""
     addresses = cells(base + row * WIDTH, row_stride * WIDTH, live.shape[0], COLUMNS if COLUMNS else WIDTH)
-    return tl.load(addresses, live[:, None], 0.0)
+    return tl.load(addresses, live[:, None], 0.0, cache_modifier=".cg" if PAST_L1 else "")
 
 
 @triton.jit

@@ -1,11 +1,10 @@
 """Linear attention and the delta rule on the Triton kernels, as the custom op ``seqmix::linear_attention``.
 
-The launches are in kernels/passes.py, which is imported on first use, so that seqmix imports without Triton.
+The launches are in kernels/, which is imported on first use, so that seqmix imports without Triton.
 """
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from seqmix.ops.any_length import for_any_length
@@ -13,12 +12,13 @@ from seqmix.ops.backends import working_dtype
 from seqmix.ops.custom_op import custom_op, present
 from seqmix.ops.linear import chunked
 from seqmix.ops.linear.arguments import LinearInputs, LinearOptions, sequence_count
+from seqmix.ops.tracing import needs_gradients
 
 
 def linear_attention(inputs: LinearInputs, options: LinearOptions) -> tuple[Tensor, Tensor]:
     if inputs.q.numel() == 0:
         return chunked.linear_attention(inputs, options)
-    out, state, *_ = forward(inputs, options)
+    out, state, *_ = forward(inputs, options, needs_gradients(inputs))
     return out, state
 
 
@@ -39,37 +39,46 @@ torch_linear_attention = for_any_length("seqmix::linear_attention_torch", _on_to
 
 
 @custom_op("seqmix::linear_attention")
-def forward(inputs: LinearInputs, options: LinearOptions) -> list[Tensor]:
+def forward(inputs: LinearInputs, options: LinearOptions, training: bool) -> list[Tensor]:
     """The output and the final state, followed by what the backward needs."""
     from seqmix.ops.linear.kernels.passes import LinearCall, new_saved
 
-    saved = new_saved(inputs)
+    saved = new_saved(inputs, training)
     return [*LinearCall(inputs, options, saved).forward(), *saved]
 
 
 @forward.register_fake
-def _(inputs: LinearInputs, options: LinearOptions) -> list[Tensor]:
+def _(inputs: LinearInputs, options: LinearOptions, training: bool) -> list[Tensor]:
     from seqmix.ops.linear.kernels.passes import new_saved
 
-    return [*_new_outputs(inputs, options), *new_saved(inputs)]
+    return [*_new_outputs(inputs, options), *new_saved(inputs, training)]
 
 
 @custom_op("seqmix::linear_attention_backward")
 def backward(
     inputs: LinearInputs, options: LinearOptions, saved: list[Tensor], d_out: Tensor, d_final: Tensor | None
 ) -> list[Tensor]:
+    """The gradients of q and k come stacked, since the kernels use their room as one."""
+    from seqmix.ops.linear.kernels.backward import differentiate
     from seqmix.ops.linear.kernels.passes import LinearCall
 
-    return LinearCall(inputs, options, saved).backward(d_out, d_final)
+    return differentiate(LinearCall(inputs, options, saved), d_out, d_final)
 
 
 @backward.register_fake
 def _(inputs: LinearInputs, *unused: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in present(inputs).values()]
+    q, _, v, *others = present(inputs).values()
+    return [q.new_empty((2, *q.shape)), q.new_empty(v.shape), *(x.new_empty(x.shape) for x in others)]
 
 
-def _save(ctx: Any, inputs: LinearInputs, output: list[Tensor]) -> None:
-    ctx.save_for_backward(*inputs, *output[2:])
+def _save(ctx: Any, inputs: LinearInputs, output: list[Tensor], training: bool) -> None:
+    from seqmix.ops.linear.kernels.passes import saves_values
+
+    # A program that was traced without gradients may be trained all the same.
+    saved = list(output if training else forward(inputs, ctx.options, True))[2:]
+    if saves_values(inputs):
+        inputs = inputs._replace(v=saved.pop()[..., : inputs.v.shape[3]])
+    ctx.save_for_backward(*inputs, *saved)
     ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
@@ -79,10 +88,10 @@ def _differentiate(
 ) -> dict[str, Tensor]:
     saved, count = ctx.saved_tensors, len(LinearInputs._fields)
     inputs = LinearInputs(*saved[:count])
-    d_out = torch.zeros_like(inputs.v) if d_out is None else d_out
+    d_out = inputs.q.new_zeros(inputs.v.shape) if d_out is None else d_out
     d_final = d_final if ctx.options.output_final_state else None
-    gradients = backward(inputs, ctx.options, list(saved[count:]), d_out, d_final)
-    return dict(zip(present(inputs), gradients, strict=True))
+    dqk, *others = backward(inputs, ctx.options, list(saved[count:]), d_out, d_final)
+    return dict(zip(present(inputs), (*dqk.unbind(), *others), strict=True))
 
 
 def _flops(inputs: LinearInputs, *unused: Any) -> int:

@@ -34,8 +34,8 @@ from seqmix.ops.kernels.tiles import (
     store_scalars,
 )
 from seqmix.ops.linear.kernels.channel_forward import ERASURE
-from seqmix.ops.linear.kernels.chunk_backward import clear_gradients, through_norm
-from seqmix.ops.linear.kernels.chunk_forward import BETA, FACTORS, KEY, QUERY, factor
+from seqmix.ops.linear.kernels.chunk_forward import FACTORS, KEY, QUERY, SIZE, factor
+from seqmix.ops.linear.kernels.finish import clear_gradients, through_norm
 from seqmix.ops.linear.kernels.layout import chunk_span
 from seqmix.ops.linear.kernels.levels import (
     by_half,
@@ -194,7 +194,7 @@ def linear_bwd_chunk(
     d_pairs *= tl.load(factor(factors, index, QUERY, CHUNK))[None, :]
     dL = 0.0
     if SOLVES:
-        beta = tl.load(factor(factors, index, BETA, CHUNK))
+        beta = tl.load(factor(factors, index, SIZE, CHUNK))
         dL = tl.dot(f, tl.trans(u), None, PRECISION)
         if inputs.beta is not None:
             true_beta, is_small = _beta(factors, index, NORMALIZE, CHUNK)

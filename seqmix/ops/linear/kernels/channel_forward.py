@@ -29,19 +29,26 @@ from seqmix.ops.kernels.tiles import (
     store_rows,
 )
 from seqmix.ops.kernels.ut_transform import direction_size, ut_transform
-from seqmix.ops.linear.kernels.chunk_forward import BETA, KEY, QUERY, READ, RECALL, WRITE, factor
+from seqmix.ops.linear.kernels.chunk_forward import (
+    FACTORS,
+    KEY,
+    LEAST_BETA,
+    QUERY,
+    READ,
+    RECALL,
+    SIZE,
+    WRITE,
+    factor,
+)
 from seqmix.ops.linear.kernels.layout import chunk_span, clear_rows
 from seqmix.ops.linear.kernels.levels import by_half, laid_like, level_count, load_gates, spans, spans_to
 
-# The factors are those of chunk_forward.py without the decays, and with these in the place of its last three.
-# A vector's fit is the power of two that takes it to the top of float16's range. READ and WRITE undo those of
-# q and k, and RECALL that of E.
-ERASURE = tl.constexpr(6)  # all that multiplies E, for the backward: -beta r_k, or -BETA if r_k is not a norm
+# The factors are the first six of chunk_forward.py without the decays, and then these. beta is part of SIZE
+# here, and not of KEY. A vector's fit is the power of two that takes it to the top of float16's range. READ
+# and WRITE undo those of q and k, and RECALL that of E.
+ERASURE = tl.constexpr(6)  # all that multiplies E, for the backward: -beta r_k, or -SIZE if r_k is not a norm
 _FIT_Q = tl.constexpr(7)
 _FIT_K = tl.constexpr(8)
-
-# Stands in for a smaller beta in ERASURE, so that the backward can divide by it. Any rounding loses it.
-_LEAST_BETA = tl.constexpr(2.0**-40)
 
 
 @triton.jit
@@ -93,11 +100,11 @@ def _store_factors(
         strength *= size
     erasure = strength
     if inputs.beta is not None:
-        least = _LEAST_BETA if NORMALIZE else key_scale * _LEAST_BETA
+        least = LEAST_BETA if NORMALIZE else key_scale * LEAST_BETA
         erasure = tl.where(tl.abs(strength) < least, least, strength)
         if NORMALIZE:
             erasure, recall = erasure * key_scale, recall * key_scale
-    tl.store(factor(factors, index, BETA, CHUNK), strength)
+    tl.store(factor(factors, index, SIZE, CHUNK), strength)
     tl.store(factor(factors, index, RECALL, CHUNK), recall)
     tl.store(factor(factors, index, READ, CHUNK), query_size * query_scale)
     tl.store(factor(factors, index, WRITE, CHUNK), key_size * key_scale)
@@ -106,6 +113,8 @@ def _store_factors(
     tl.store(factor(factors, index, ERASURE, CHUNK), -erasure)
     tl.store(factor(factors, index, _FIT_Q, CHUNK), query_fit)
     tl.store(factor(factors, index, _FIT_K, CHUNK), key_fit)
+    for unused in tl.static_range(_FIT_K + 1, FACTORS):
+        tl.store(factor(factors, index, unused, CHUNK), ones)
     return overlap * query_fit * key_fit
 
 
@@ -185,5 +194,5 @@ def linear_fwd_chunk(
     tl.store(block(chunks.A_qk, index, CHUNK, CHUNK), tl.trans(downcast(A_qk, chunks.A_qk.dtype.element_ty)))
     if chunks.A_kk is not None:
         gram = pairs * write[None, :] * tl.load(factor(factors, index, RECALL, CHUNK))[:, None]
-        inverse = ut_transform(gram, tl.load(factor(factors, index, BETA, CHUNK)), DTYPE, PRECISION)
+        inverse = ut_transform(gram, tl.load(factor(factors, index, SIZE, CHUNK)), DTYPE, PRECISION)
         tl.store(block(chunks.A_kk, index, CHUNK, CHUNK), inverse)

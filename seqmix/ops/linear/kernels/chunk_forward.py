@@ -7,6 +7,9 @@ With ``G`` the chunk's running sum of ``g`` and ``D[i, j] = exp(G_i - G_j)`` on 
 where ``X`` is the delta rule's ungated UT transform. An erase term may need its gate to keep ``X`` bounded,
 so there ``D`` goes in before the solve. Normalising q and k only scales rows, so it goes into the factors
 here and the vectors themselves are never rounded again.
+
+``beta`` is a factor on the key that writes. So a scan's ``U`` is each value less what the state recalls of
+it, and the backward needs nothing else of ``v``.
 """
 
 from typing import NamedTuple
@@ -31,19 +34,30 @@ from seqmix.ops.kernels.tiles import (
 from seqmix.ops.kernels.ut_transform import direction_size, ut_transform
 from seqmix.ops.linear.kernels.layout import chunk_span, clear_rows
 
-# The rows of ``factors``. r is the reciprocal length of a vector that is normalised, and otherwise 1. But
-# keys that are not normalised are evened out by a power of two, r_k, so that X fits float16 whatever their
-# lengths. U then comes out divided by r_k, which leaves K' U as it was.
-BETA = tl.constexpr(0)  # beta; beta / r_k if the keys are not normalised
-RECALL = tl.constexpr(1)  # exp(G) r_k; exp(G) if they are not
+# The rows of ``factors``. r is the reciprocal length of a vector that is normalised, and otherwise 1. r_e is
+# that of the vector that erases.
+#
+# U comes out multiplied by a free factor, SIZE, which KEY undoes. It has two uses. It evens out keys that are
+# not normalised, so that X fits float16 whatever their lengths. And it makes WRITE a power of two, so that
+# the state is written from U just as U is rounded, and the backward can repeat that exactly.
+#
+# G is rounded to float32 in D. The rounding's loss, ``rest``, goes into the factors on D's rows and columns.
+SIZE = tl.constexpr(0)
+RECALL = tl.constexpr(1)  # exp(G) r_e
 READ = tl.constexpr(2)  # scale exp(G) r_q
-WRITE = tl.constexpr(3)  # exp(G_last - G) r_k
-QUERY = tl.constexpr(4)  # scale r_q
-KEY = tl.constexpr(5)  # r_k
+WRITE = tl.constexpr(3)  # exp(G_last - G) beta r_k / SIZE
+QUERY = tl.constexpr(4)  # scale r_q exp(rest)
+KEY = tl.constexpr(5)  # beta r_k / SIZE / exp(rest)
 DECAY = tl.constexpr(6)  # exp(G_last), repeated
-HIGH = tl.constexpr(7)  # G in base 2, rounded to float32
-LOW = tl.constexpr(8)  # what that rounding lost
-FACTORS = tl.constexpr(9)
+TOTAL = tl.constexpr(7)  # G in base 2
+ERASER = tl.constexpr(8)  # r_e exp(rest)
+BETA = tl.constexpr(9)  # beta, or LEAST_BETA where that is more
+LEAST_KEY = tl.constexpr(10)  # KEY and WRITE with that beta
+LEAST_WRITE = tl.constexpr(11)
+FACTORS = tl.constexpr(12)
+
+# Stands in for a smaller beta in the backward, which divides by it. Any rounding loses it.
+LEAST_BETA = tl.constexpr(2.0**-40)
 
 # Any lower gate, ``-inf`` included, has the same exponential: 0.
 _FLOOR = tl.constexpr(-(2.0**16))
@@ -86,12 +100,20 @@ def reciprocal_length(x: Tile) -> Tile:
 
 
 @triton.jit
+def _significand(x: Tile) -> tl.tuple:
+    """``x`` as a number in [1, 2) and a signed power of two, or 0."""
+    bits = x.to(tl.int32, bitcast=True)
+    significand = ((bits & 0x7FFFFF) | (127 << 23)).to(tl.float32, bitcast=True)
+    return significand, (bits & (-1 << 23)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def chunk_decay(factors: Pointer, index: Scalar, GATED: tl.constexpr, CHUNK: tl.constexpr) -> Tile:
     """``D``."""
     between = 0.0
     if GATED:
-        high, low = tl.load(factor(factors, index, HIGH, CHUNK)), tl.load(factor(factors, index, LOW, CHUNK))
-        between = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
+        total = tl.load(factor(factors, index, TOTAL, CHUNK))
+        between = total[:, None] - total[None, :]
     return tl.where(lag(CHUNK) >= 0, tl.exp2(between), 0.0)
 
 
@@ -124,46 +146,56 @@ def delta_fwd_chunk(
     strength = ones if inputs.beta is None else load_scalars(inputs.beta, row, heads, live)
     erase = keys if inputs.erase is None else load_rows(inputs.erase, row, heads, live, K)
 
-    query_scale, key_scale, recall_scale = ones * scale, ones, 1.0
+    query_scale, key_scale, size = ones * scale, ones, ones
     if NORMALIZE:
         query_scale, key_scale = reciprocal_length(queries) * scale, reciprocal_length(keys)
-        if inputs.erase is None:
-            recall_scale = key_scale
-    elif chunks.A_kk is not None:
-        size, key_scale = direction_size(_square(keys), strength if inputs.erase is None else _square(erase))
-        strength *= size
+    elif inputs.erase is not None:
+        size, key_scale = direction_size(_square(keys), _square(erase))
+    elif inputs.beta is not None:
+        key_scale, size = direction_size(_square(keys), strength)
+    eraser = key_scale if NORMALIZE and inputs.erase is None else ones
     total = (
         tl.zeros([CHUNK], tl.float32)
         if inputs.g is None
         else _gate_cumsum(load_scalars(inputs.g, row, heads, live))
     )
-    high, last = total.to(tl.float32), tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, total, 0.0))
+    rounded, last = total.to(tl.float32), tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, total, 0.0))
+    rest, to_end = tl.exp2((total - rounded).to(tl.float32)), tl.exp2((last - total).to(tl.float32))
+    least = size * size * LEAST_BETA
+    beta = strength if inputs.beta is None else tl.where(tl.abs(strength) < least, least, strength)
+    write = to_end * strength * key_scale
+    if chunks.A_kk is not None:
+        significand, write = _significand(write)
+        size, key_scale = size * significand, key_scale / significand
     factors = chunks.factors
-    tl.store(factor(factors, index, BETA, CHUNK), strength)
-    tl.store(factor(factors, index, RECALL, CHUNK), tl.exp2(high) * recall_scale)
-    tl.store(factor(factors, index, READ, CHUNK), tl.exp2(high) * query_scale)
-    tl.store(factor(factors, index, WRITE, CHUNK), tl.exp2((last - total).to(tl.float32)) * key_scale)
-    tl.store(factor(factors, index, QUERY, CHUNK), query_scale)
-    tl.store(factor(factors, index, KEY, CHUNK), key_scale)
+    tl.store(factor(factors, index, SIZE, CHUNK), size)
+    tl.store(factor(factors, index, RECALL, CHUNK), tl.exp2(rounded) * eraser)
+    tl.store(factor(factors, index, READ, CHUNK), tl.exp2(rounded) * query_scale)
+    tl.store(factor(factors, index, WRITE, CHUNK), write)
+    tl.store(factor(factors, index, QUERY, CHUNK), query_scale * rest)
+    tl.store(factor(factors, index, KEY, CHUNK), strength * (key_scale / rest))
     tl.store(factor(factors, index, DECAY, CHUNK), tl.exp2(last.to(tl.float32)))
-    tl.store(factor(factors, index, HIGH, CHUNK), high)
-    tl.store(factor(factors, index, LOW, CHUNK), total - high)
+    tl.store(factor(factors, index, TOTAL, CHUNK), rounded)
+    tl.store(factor(factors, index, ERASER, CHUNK), eraser * rest)
+    tl.store(factor(factors, index, BETA, CHUNK), beta)
+    tl.store(factor(factors, index, LEAST_KEY, CHUNK), beta * (key_scale / rest))
+    write = tl.where(beta == strength, write, to_end * beta * key_scale)
+    tl.store(factor(factors, index, LEAST_WRITE, CHUNK), write)
     # Read back, the factors arrive in the products' register layout, and no tile has to be rearranged.
     tl.debug_barrier()
 
     gram = tl.dot(erase, tl.trans(keys), None, PRECISION)
     A_qk = tl.dot(queries, tl.trans(keys), None, PRECISION)
     key_scale = tl.load(factor(factors, index, KEY, CHUNK))
-    gram *= (
-        key_scale[:, None] * key_scale[None, :] if NORMALIZE and inputs.erase is None else key_scale[None, :]
-    )
+    gram *= key_scale[None, :]
     A_qk *= key_scale[None, :]
     decay = chunk_decay(factors, index, inputs.g is not None, CHUNK)
     A_qk *= decay * tl.load(factor(factors, index, QUERY, CHUNK))[:, None]
     tl.store(block(chunks.A_qk, index, CHUNK, CHUNK), downcast(A_qk, chunks.A_qk.dtype.element_ty))
+    eraser = tl.load(factor(factors, index, SIZE, CHUNK)) * tl.load(factor(factors, index, ERASER, CHUNK))
     if inputs.erase is not None:
-        inverse = ut_transform(gram * decay, strength, chunks.A_kk.dtype.element_ty, PRECISION)
+        inverse = ut_transform(gram * decay, eraser, chunks.A_kk.dtype.element_ty, PRECISION)
         tl.store(block(chunks.A_kk, index, CHUNK, CHUNK), inverse)
     elif inputs.beta is not None:
-        inverse = ut_transform(gram, strength, chunks.A_kk.dtype.element_ty, PRECISION)
+        inverse = ut_transform(gram, eraser, chunks.A_kk.dtype.element_ty, PRECISION)
         tl.store(block(chunks.A_kk, index, CHUNK, CHUNK), downcast(inverse * decay, inverse.dtype))

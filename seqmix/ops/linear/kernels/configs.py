@@ -4,12 +4,18 @@ import functools
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
 from seqmix.ops.kernels.configs import ALL_REGISTERS, MEDIUM_MEMORY, Formats, Gpu, LaunchConfig, formats_for
 from seqmix.ops.linear.arguments import LinearInputs, gates_channels
 
 DECODE = LaunchConfig(1, tile=512, registers=64)  # its tile counts entries of the state
+
+# A longer segment saves fewer states, and a shorter one gives more programs.
+SEGMENT = 16  # chunks
+SEGMENT_BACKWARD = LaunchConfig(4, 2, 64, registers=ALL_REGISTERS)
+GATE_SUMS = LaunchConfig(1)
 
 
 class ScanConfigs(NamedTuple):
@@ -19,13 +25,12 @@ class ScanConfigs(NamedTuple):
     states: LaunchConfig  # the backward's scan forward
     summary: LaunchConfig  # the scan of a split sequence's [B | A], whose tile divides both
     backward: LaunchConfig
-    chain: LaunchConfig
+    chain: LaunchConfig  # its loop tile is the key channels that it takes at a time
 
 
 class LinearConfigs(NamedTuple):
     fwd_chunk: LaunchConfig
     bwd_chunk: LaunchConfig
-    bwd_chunk_gated: LaunchConfig
     scans: ScanConfigs
 
 
@@ -40,21 +45,34 @@ def formats_of(gpu: Gpu, inputs: LinearInputs) -> Formats:
     return formats
 
 
+def takes_segments(gpu: Gpu, formats: Formats, inputs: LinearInputs) -> bool:
+    """Whether the backward is that of segment_backward.py, whose state and tiles must fit on the chip.
+
+    It repeats the forward exactly in bfloat16 only. The interpreter has none, and tests it in float16.
+    """
+    dtype = torch.float16 if triton.knobs.runtime.interpret else torch.bfloat16
+    fits = gpu.is_hopper and inputs.k.dtype == dtype and formats.value_size <= 128
+    return fits and inputs.erase is None and not gates_channels(inputs)
+
+
 def bounded_dtype(formats: Formats) -> tl.dtype:
     return tl.float32 if formats.bounded == torch.float32 else tl.float16
 
 
 def _delta_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConfigs:
     """For the delta rule with one gate for a head, or with none."""
+    # The whole of a wider part's transition would not fit on the chip.
+    is_whole = formats.key_size * formats.bounded.itemsize <= 256
+    chain = LaunchConfig(4, 1, 32, formats.key_size if is_whole else 32, ALL_REGISTERS)
     if formats.bounded == torch.float32:
         small = LaunchConfig(8 if formats.key_size > 64 else 4, 1, 32, registers=ALL_REGISTERS)
-        backward = LaunchConfig(8, 1, 16, 16, ALL_REGISTERS)
-        return LinearConfigs(small, backward, backward, ScanConfigs(*[small] * 5))
+        backward = LaunchConfig(8, 1, 16, registers=ALL_REGISTERS)
+        return LinearConfigs(small, backward, ScanConfigs(small, small, small, small, chain))
     if not gpu.is_hopper:
         fwd_scan = LaunchConfig(8, 2 if formats.key_size == 64 else 1, 32, registers=ALL_REGISTERS)
-        backward = LaunchConfig(8, 1, 32, 32, ALL_REGISTERS)
-        scans = ScanConfigs(fwd_scan, fwd_scan, fwd_scan, fwd_scan, LaunchConfig(4, 1, 32))
-        return LinearConfigs(LaunchConfig(4), backward, backward, scans)
+        backward = LaunchConfig(8, 1, 32, registers=ALL_REGISTERS)
+        scans = ScanConfigs(fwd_scan, fwd_scan, fwd_scan, fwd_scan, chain)
+        return LinearConfigs(LaunchConfig(4), backward, scans)
     narrow = fwd_scan = bwd_scan = LaunchConfig(4, 2, 64)
     if formats.value_size > 64 and formats.key_size <= 128:
         # One program of 128 channels reads each key once. Three stages fill the shared memory, and leave
@@ -65,10 +83,10 @@ def _delta_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConf
     elif formats.value_size > 64:
         fwd_scan = LaunchConfig(8, 2, 128)
     summary = fwd_scan if fwd_scan.tile <= formats.key_size else narrow
-    # With a gate, tiles of 64 spill. Those of 32 do not, and leave room to fetch the next one meanwhile.
-    backward, bwd_chunk_gated = LaunchConfig(4, 1, 64, 128), LaunchConfig(4, 3, 32, 128)
-    scans = ScanConfigs(fwd_scan, fwd_scan, summary, bwd_scan, LaunchConfig(4, 1, 64))
-    return LinearConfigs(LaunchConfig(4), backward, bwd_chunk_gated, scans)
+    # Tiles of 32 spill less than those of 64, and leave room to fetch the next one meanwhile.
+    backward = LaunchConfig(4, 3, 32)
+    scans = ScanConfigs(fwd_scan, fwd_scan, summary, bwd_scan, chain._replace(tile=64) if is_whole else chain)
+    return LinearConfigs(LaunchConfig(4), backward, scans)
 
 
 @functools.cache
@@ -82,7 +100,7 @@ def linear_configs(
         warps = 8 if formats.bounded == torch.float16 and not is_tuned else 4
         chunk = LaunchConfig(warps, 1, 64 if is_tuned else 32, registers=ALL_REGISTERS)
         forward = chunk._replace(tile=128) if is_tuned and formats.key_size == 128 else chunk
-        configs = LinearConfigs(forward, chunk, chunk, configs.scans)
+        configs = LinearConfigs(forward, chunk, configs.scans)
     if is_tuned and (erases or (by_channel and solves)):
         # A third tile of vectors leaves no room for a third stage.
         scans, stages = configs.scans, 2 if formats.key_size <= 128 else 1

@@ -69,6 +69,35 @@ def chunk_span(chunk_indices: Pointer, slot: Scalar, length: Scalar, CHUNK: tl.c
 
 
 @triton.jit
+def segment_span(
+    cu_seqlens: Pointer,
+    index: Scalar,
+    sequences: Scalar,
+    length: Scalar,
+    CHUNK: tl.constexpr,
+    SEGMENT: tl.constexpr,
+) -> tl.tuple:
+    """Segments are laid out as if they were long chunks.
+
+    This gives one's sequence, the segments before it there, its first slot and first token, and how many
+    tokens the sequence has from there on. A spare segment has none.
+    """
+    SPAN: tl.constexpr = SEGMENT * CHUNK
+    if cu_seqlens is None:
+        sequence = index // tl.cdiv(length, SPAN)
+    else:
+        sequence, stop = tl.zeros_like(index), sequences.to(tl.int64)
+        while stop - sequence > 1:
+            middle = (sequence + stop) // 2
+            is_reached = _first_slot(_boundary(cu_seqlens, middle, length), middle, SPAN) <= index
+            sequence, stop = tl.where(is_reached, middle, sequence), tl.where(is_reached, stop, middle)
+    before = index - sequence_span(cu_seqlens, sequence, length, SPAN)[0]
+    first_slot, start, end = sequence_span(cu_seqlens, sequence, length, CHUNK)
+    first_slot, start = first_slot + before * SEGMENT, start + before * SPAN
+    return sequence, before, first_slot.to(tl.int32), start.to(tl.int32), (end - start).to(tl.int32)
+
+
+@triton.jit
 def clear_rows(base: Pointer, row: Scalar, row_stride: Scalar, rows: Tile, WIDTH: tl.constexpr) -> None:
     store_rows(base, row, row_stride, rows, WIDTH, tl.zeros([rows.shape[0], WIDTH], base.dtype.element_ty))
 

@@ -18,7 +18,7 @@ spans, and a gate's gradient is ``spans' @ ...``, which adds up only the terms t
 import triton
 import triton.language as tl
 
-from seqmix.ops.kernels.tiles import COMPILED, LOG2_E, Pointer, Scalar, Tile, cells
+from seqmix.ops.kernels.tiles import COMPILED, LOG2_E, Pointer, Scalar, Tile, load_rows
 
 # In base 2. Any lower gate, ``-inf`` included, has the same exponential: 0.
 _FLOOR = tl.constexpr(-1024.0)
@@ -34,8 +34,7 @@ def stream_rows(
     base: Pointer, row: Scalar, row_stride: Scalar, live: Tile, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
 ) -> Tile:
     """``load_rows`` past the L1 cache, which is left to the factors and to spilled registers."""
-    addresses = cells(base + row * WIDTH, row_stride * WIDTH, live.shape[0], COLUMNS)
-    return tl.load(addresses, live[:, None], 0.0, cache_modifier=".cg")
+    return load_rows(base, row, row_stride, live, WIDTH, COLUMNS, PAST_L1=True)
 
 
 @triton.jit
@@ -71,7 +70,7 @@ def multiply_add(a: Tile, b: Tile, c: Tile = None) -> Tile:
 
 
 @triton.jit
-def _keep_columns(x: Tile, first: Tile, stop: Tile, like: Tile) -> Tile:
+def keep_columns(x: Tile, first: Tile, stop: Tile, like: Tile) -> Tile:
     """``x`` in each row's columns from ``first`` up to ``stop``, and 0 elsewhere.
 
     Left to itself the compiler takes four times the instructions, and lays a tile that no product has made
@@ -117,17 +116,17 @@ def spans_to(middle: Tile, like: Tile) -> Tile:
     """The same for any ``middle``, such as an end of the chunk. ``like`` is a square tile of this dtype."""
     after = tl.arange(1, like.shape[0] + 1)[:, None]
     ones = tl.full(like.shape, 1.0, tl.float32).to(like.dtype)
-    return _keep_columns(ones, tl.minimum(after, middle), tl.maximum(after, middle), like)
+    return keep_columns(ones, tl.minimum(after, middle), tl.maximum(after, middle), like)
 
 
 @triton.jit
 def corners(x: Tile, level: Scalar) -> Tile:
     """``x`` where two tokens lie in opposite halves of one block, and 0 elsewhere."""
     first = ((tl.arange(0, x.shape[0])[:, None] >> level) ^ 1) << level
-    return _keep_columns(x, first, first + (1 << level), x)
+    return keep_columns(x, first, first + (1 << level), x)
 
 
 @triton.jit
 def on_diagonal(x: Tile) -> Tile:
     token = tl.arange(0, x.shape[0])[:, None]
-    return _keep_columns(x, token, token + 1, x)
+    return keep_columns(x, token, token + 1, x)

@@ -1,11 +1,11 @@
 """The scan over a sequence's chunks, forward and backward, in the factors of chunk_forward.py.
 
-    U  = A_kk (beta * (V - recall * (E S)))      dU = A_qk' dO + write * (K dS)
-    O  = read * (Q S) + A_qk U                   F  = A_kk' dU
-    S <- decay S + K' (write * U)                dS <- decay dS + Q' (read * dO) - E' (beta recall * F)
+    U  = A_kk (size * (V - recall * (E S)))      dU = A_qk' dO + write * (K dS)
+    O  = read * (Q S) + A_qk U                   F  = A_kk' dU                      dV = size * F
+    S <- decay S + K' (write * U)                dS <- decay dS + Q' (read * dO) - E' (recall * dV)
 
 In the delta rule ``E`` is ``K``. With a gate for each channel, the vectors come decayed and ``decay`` is
-diagonal. With no erase term there is no ``A_kk``: ``U = V`` and ``F = dU``.
+diagonal. With no erase term there is no ``A_kk``: ``U = V`` and ``dV = F = dU``.
 
 Value channels are independent, so a program owns ``TILE`` of them. It holds everything transposed, which
 makes its own tiles the left operand of every product and keeps them in registers.
@@ -33,7 +33,7 @@ from seqmix.ops.kernels.tiles import (
     program,
     store_tokens,
 )
-from seqmix.ops.linear.kernels.chunk_forward import BETA, FACTORS, READ, RECALL, WRITE, total_decay
+from seqmix.ops.linear.kernels.chunk_forward import FACTORS, READ, RECALL, SIZE, WRITE, total_decay
 from seqmix.ops.linear.kernels.layout import sequence_span
 
 
@@ -57,7 +57,7 @@ def _store(target: TmaDescriptor, place: tl.tuple, column: Scalar, transposed: T
 
 
 @triton.jit
-def _factor(factor_rows: TmaDescriptor, index: Scalar, ROW: tl.constexpr) -> Tile:
+def factor_row(factor_rows: TmaDescriptor, index: Scalar, ROW: tl.constexpr) -> Tile:
     return factor_rows.load([index * FACTORS + ROW, 0])
 
 
@@ -77,13 +77,16 @@ def state_cells(
 def _part(
     cu_seqlens: Pointer, index: Scalar, length: Scalar, heads: Scalar, parts: Scalar, CHUNK: tl.constexpr
 ) -> tl.tuple:
-    """For state ``index`` of ``[sequences, parts, heads]``: the first slot, token count and first token."""
+    """For state ``index`` of ``[sequences, parts, heads]``: the first slot, token count and first token.
+
+    Last comes the number of the sequence's chunks before it.
+    """
     first_slot, start, end = sequence_span(cu_seqlens, index // heads // parts, length, CHUNK)
     share = tl.cdiv(tl.cdiv(end - start, CHUNK), parts)
     before = index // heads % parts * share
     start += before * CHUNK
     tokens = tl.maximum(tl.minimum(end - start, share * CHUNK), 0)
-    return (first_slot + before).to(tl.int32), tokens.to(tl.int32), start.to(tl.int32)
+    return (first_slot + before).to(tl.int32), tokens.to(tl.int32), start.to(tl.int32), before.to(tl.int32)
 
 
 @kernel
@@ -104,11 +107,13 @@ def delta_fwd_scan(
     states: TmaDescriptor,
     state_sizes: Pointer,
     u_desc: TmaDescriptor,
+    checkpoints: Pointer,
     parts: Scalar,
     length: Scalar,
     heads: Scalar,
     shared: Scalar,
     WIDTH: tl.constexpr,
+    SEGMENT: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -118,12 +123,14 @@ def delta_fwd_scan(
 ) -> None:
     """Write whichever are given of: the ``final`` state, ``out``, each chunk's incoming state, and U.
 
+    ``checkpoints`` gets the incoming state of each ``SEGMENT`` chunks but a sequence's first.
+
     The state has ``WIDTH`` channels. With no ``initial`` state the first ``V`` start as 0, and any others,
     which get no values, as the identity.
     """
     tile, sequence_head = program(WIDTH // TILE)
     channel, head = tile * TILE, (sequence_head % heads).to(tl.int32)
-    first_slot, tokens, start = _part(cu_seqlens, sequence_head, length, heads, parts, CHUNK)
+    first_slot, tokens, start, before = _part(cu_seqlens, sequence_head, length, heads, parts, CHUNK)
     if initial is None:
         state = tl.where((channel - V + tl.arange(0, TILE))[:, None] == tl.arange(0, K)[None, :], 1.0, 0.0)
     else:
@@ -137,12 +144,12 @@ def delta_fwd_scan(
         u = tl.trans(load_tokens(v, place, value_column))
         if A_kk is not None:
             erasers = keys if erase is None else load_tokens(erase, place, head * K)
-            u -= _factor(factor_rows, index, RECALL) * product(state, tl.trans(erasers), None, PRECISION)
-            u *= _factor(factor_rows, index, BETA)
+            u -= factor_row(factor_rows, index, RECALL) * product(state, tl.trans(erasers), None, PRECISION)
+            u *= factor_row(factor_rows, index, SIZE)
             u = product(u, tl.trans(A_kk.load([index * CHUNK, 0])), None, PRECISION)
         if out is not None:
             queries = load_tokens(q, place, key_column)
-            result = _factor(factor_rows, index, READ) * product(state, tl.trans(queries), None, PRECISION)
+            result = factor_row(factor_rows, index, READ) * product(state, tl.trans(queries), None, PRECISION)
             result = product(u, tl.trans(A_qk.load([index * CHUNK, 0])), result, PRECISION)
             _store(out, place, value_column, result)
         if states is not None:
@@ -152,10 +159,14 @@ def delta_fwd_scan(
                 tl.store(state_sizes + index.to(tl.int64) * V + channel + tl.arange(0, TILE), size)
                 kept = state * shrink[:, None]
             states.store([index * V + channel, 0], kept.to(states.dtype))
-            if u_desc is not None:
-                _store(u_desc, place, value_column, u)
+        if u_desc is not None:
+            _store(u_desc, place, value_column, u)
+        if checkpoints is not None:  # noqa: SIM102
+            if (before + chunk) % SEGMENT == 0 and before + chunk > 0:
+                saved = ((first_slot + chunk) // SEGMENT).to(tl.int64) * heads + head
+                tl.store(state_cells(checkpoints, saved, channel, K, V, TILE), state)
         state *= _decay(total, factors, index, CHUNK)
-        state = product(_factor(factor_rows, index, WRITE) * u, keys, state, PRECISION)
+        state = product(factor_row(factor_rows, index, WRITE) * u, keys, state, PRECISION)
 
     if final is not None:
         tl.store(state_cells(final, sequence_head, channel, K, WIDTH, TILE), state)
@@ -188,10 +199,14 @@ def delta_bwd_scan(
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Write whichever are given of: ``d_initial``, the gradient of each chunk's outgoing state, and F."""
+    """Write whichever are given of: ``d_initial``, the gradient of each chunk's outgoing state, and dV.
+
+    With a gate for each channel it writes F in place of dV. ``d_states`` has rows for each slot and head, or
+    else planes of tokens, which take ``CHUNK`` value channels each.
+    """
     tile, sequence_head = program(V // TILE)
     channel, head = tile * TILE, (sequence_head % heads).to(tl.int32)
-    first_slot, tokens, start = _part(cu_seqlens, sequence_head, length, heads, parts, CHUNK)
+    first_slot, tokens, start, _ = _part(cu_seqlens, sequence_head, length, heads, parts, CHUNK)
     if d_final is None:
         d_state = tl.zeros([TILE, K], tl.float32)
     else:
@@ -207,18 +222,23 @@ def delta_bwd_scan(
         do = tl.trans(load_tokens(d_out, place, value_column))
 
         if d_states is not None:
-            d_states.store([index * V + channel, 0], d_state.to(d_states.dtype))
-        du = _factor(factor_rows, index, WRITE) * product(d_state, tl.trans(keys), None, PRECISION)
+            kept = d_state.to(d_states.dtype)
+            if len(d_states.block_shape) == 2:
+                d_states.store([index * V + channel, 0], kept)
+            else:
+                corner = [place[0], place[1], channel // CHUNK, place[2], head * K]
+                d_states.store(corner, kept.reshape(1, 1, TILE // CHUNK, CHUNK, K))
+        du = factor_row(factor_rows, index, WRITE) * product(d_state, tl.trans(keys), None, PRECISION)
         du = product(do, A_qk.load([index * CHUNK, 0]), du, PRECISION)
         f = du if A_kk is None else product(du, A_kk.load([index * CHUNK, 0]), None, PRECISION)
+        dv = f if A_kk is None else factor_row(factor_rows, index, SIZE) * f
         if f_desc is not None:
-            _store(f_desc, place, value_column, f)
+            _store(f_desc, place, value_column, dv if total is None else f)
         d_state *= _decay(total, factors, index, CHUNK)
-        d_state = product(_factor(factor_rows, index, READ) * do, queries, d_state, PRECISION)
+        d_state = product(factor_row(factor_rows, index, READ) * do, queries, d_state, PRECISION)
         if A_kk is not None:
-            erasure = -_factor(factor_rows, index, BETA) * _factor(factor_rows, index, RECALL)
             erasers = keys if erase is None else load_tokens(erase, place, head * K)
-            d_state = product(erasure * f, erasers, d_state, PRECISION)
+            d_state = product(-factor_row(factor_rows, index, RECALL) * dv, erasers, d_state, PRECISION)
 
     if d_initial is not None:
         tl.store(state_cells(d_initial, sequence_head, channel, K, V, TILE), d_state)

@@ -6,9 +6,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from seqmix.ops.kernels.configs import Formats, LaunchConfig
-from seqmix.ops.kernels.launch import launch, tma_rows, tma_tokens
+from seqmix.ops.kernels.launch import launch, tma_planes, tma_rows, tma_tokens
 from seqmix.ops.linear.kernels.chunk_forward import Chunks
-from seqmix.ops.linear.kernels.configs import ScanConfigs, bounded_dtype
+from seqmix.ops.linear.kernels.configs import SEGMENT, ScanConfigs, bounded_dtype
 from seqmix.ops.linear.kernels.layout import Sizes
 from seqmix.ops.linear.kernels.scan import Vectors, delta_bwd_scan, delta_fwd_scan
 from seqmix.ops.linear.kernels.split import delta_scan_chain
@@ -21,7 +21,14 @@ class Scanned(NamedTuple):
     state_sizes: Tensor | None  # [slots, HV, V] the factor on each row of S', with one gate for a head
     u: Tensor | None  # [B, T, HV, V] U, unless it is V
     d_states: Tensor  # [slots, HV, V, K] dS' at each chunk's end
-    f: Tensor  # [B, T, HV, V] F
+    f: Tensor  # [B, T, HV, V] dV; or F, with a gate for each channel
+
+
+class Segments(NamedTuple):
+    """What the forward leaves for segment_backward.py."""
+
+    checkpoints: Tensor  # [slots // SEGMENT + 1, HV, K, V] S at each segment's start, by its first slot
+    u: Tensor | None = None  # [B, T, HV, V] U, unless it is V
 
 
 class Scans(NamedTuple):
@@ -37,25 +44,32 @@ class Scans(NamedTuple):
     formats: Formats
     configs: ScanConfigs
 
-    def forward(self, v: Tensor, initial: Tensor | None, out: Tensor, keep_final: bool) -> Tensor | None:
-        """Fill ``out`` and any summaries, and give the final states if they are to be kept."""
+    def forward(
+        self, v: Tensor, initial: Tensor | None, out: Tensor, keep_final: bool, segments: Segments | None
+    ) -> Tensor | None:
+        """Fill ``out``, any summaries and any ``segments``, and give the final states if they are kept."""
         if self.summaries is not None:
-            self._scan(v, None, final=self.summaries)
+            self._scan(self.configs.summary, v, None, final=self.summaries)
         final = self._new_states() if keep_final else None
-        self._scan(v, self._chain(initial), final=final, out=out)
+        kept = {} if segments is None else segments._asdict()
+        self._scan(self.configs.forward, v, self._chain(initial), final=final, out=out, **kept)
         return final if final is None or self.parts == 1 else final[self.parts - 1 :: self.parts]
 
+    def recompute(self, v: Tensor, initial: Tensor | None, scanned: Scanned) -> None:
+        """Fill the states, their sizes and U."""
+        states, sizes, u = scanned[:3]
+        self._scan(self.configs.states, v, self._chain(initial), states=states, state_sizes=sizes, u=u)
+
     def backward(
-        self, v: Tensor, initial: Tensor | None, d_out: Tensor, d_final: Tensor | None, scanned: Scanned
+        self, d_out: Tensor, d_final: Tensor | None, d_states: Tensor, f: Tensor, keep_initial: bool
     ) -> Tensor | None:
-        """Fill ``scanned``, and give the gradient of any initial states."""
-        self._scan(v, self._chain(initial), scanned=scanned)
+        """Fill ``d_states`` and ``f``, and give the initial states' gradient if it is to be kept."""
         if self.summaries is not None:
             offsets = self._new_states()
-            self._scan_back(d_out, None, offsets, None)
+            self._scan_back(d_out, None, offsets)
             d_final = self._chain(d_final, offsets)
-        d_initial = None if initial is None else self._new_states()
-        self._scan_back(d_out, d_final, d_initial, scanned)
+        d_initial = self._new_states() if keep_initial else None
+        self._scan_back(d_out, d_final, d_initial, d_states, f)
         return d_initial if d_initial is None or self.parts == 1 else d_initial[:: self.parts]
 
     def _new_states(self) -> Tensor:
@@ -100,31 +114,41 @@ class Scans(NamedTuple):
 
     def _scan(
         self,
+        config: LaunchConfig,
         v: Tensor,
         initial: Tensor | None,
         final: Tensor | None = None,
         out: Tensor | None = None,
-        scanned: Scanned | None = None,
+        states: Tensor | None = None,
+        state_sizes: Tensor | None = None,
+        u: Tensor | None = None,
+        checkpoints: Tensor | None = None,
     ) -> None:
-        configs = self.configs
-        config = (
-            configs.states if scanned is not None else configs.summary if out is None else configs.forward
-        )
         width = self.formats.value_size if final is None else final.shape[-1]
-        results: list[Any] = [initial, final, self._tokens(out, config.tile), None, None, None]
-        if scanned is not None:
-            states = tma_rows(scanned.states, config.tile)
-            results[3:] = states, scanned.state_sizes, self._tokens(scanned.u, config.tile)
-        self._launch(delta_fwd_scan, config, width, v, out is not None, *results, WIDTH=width)
+        self._launch(
+            *(delta_fwd_scan, config, width, v, out is not None, initial, final),
+            self._tokens(out, config.tile),
+            None if states is None else tma_rows(states, config.tile),
+            *(state_sizes, self._tokens(u, config.tile), checkpoints),
+            WIDTH=width,
+            SEGMENT=SEGMENT,
+        )
 
     def _scan_back(
-        self, d_out: Tensor, d_final: Tensor | None, d_initial: Tensor | None, scanned: Scanned | None
+        self,
+        d_out: Tensor,
+        d_final: Tensor | None,
+        d_initial: Tensor | None,
+        d_states: Tensor | None = None,
+        f: Tensor | None = None,
     ) -> None:
-        config = self.configs.backward
-        results: list[Any] = [d_final, d_initial, None, None]
-        if scanned is not None:
-            results[2:] = tma_rows(scanned.d_states, config.tile), self._tokens(scanned.f, config.tile)
-        self._launch(delta_bwd_scan, config, self.formats.value_size, d_out, True, *results)
+        config, formats, kept = self.configs.backward, self.formats, None
+        if d_states is not None and d_states.ndim == 5:
+            kept = tma_planes(d_states, config.tile // formats.chunk, formats.chunk, formats.key_size)
+        elif d_states is not None:
+            kept = tma_rows(d_states, config.tile)
+        results = d_final, d_initial, kept, self._tokens(f, config.tile)
+        self._launch(delta_bwd_scan, config, formats.value_size, d_out, True, *results)
 
     def _chain(self, state: Tensor | None, offsets: Tensor | None = None) -> Tensor | None:
         """One ``state`` for each sequence made one for each part; see ``delta_scan_chain``."""
@@ -141,5 +165,6 @@ class Scans(NamedTuple):
             V=formats.value_size,
             PRECISION=formats.precision,
             TILE=config.tile,
+            LOOP_TILE=config.loop_tile,
         )
         return starts

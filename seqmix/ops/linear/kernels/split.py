@@ -13,24 +13,22 @@ from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import Pointer, Scalar, cells, power_of_two, product, program
 from seqmix.ops.linear.kernels.scan import state_cells
 
-_CHANNELS = 128  # of state keep one multiprocessor busy
-_MIN_CHUNKS = 8
+_MIN_CHUNKS = 8  # of a part
+_MIN_PARTS = 8  # that a sequence must be long enough for
 _MAX_PARTS = 32
 
 
 def part_count(gpu: Gpu, formats: Formats, length: int, sequences: int, heads: int) -> int:
     """Into how many parts each sequence is cut, or 0 for none.
 
-    Splitting more than doubles the work, so it pays only when most of the GPU would sit idle. No branch here
-    reads a size, which would tie a compiled graph to it.
+    Splitting more than doubles the work and adds four launches, so it pays only when most of the GPU would
+    sit idle for long. No branch here reads a size, which would tie a compiled graph to it.
     """
-    if formats.key_size * formats.bounded.itemsize > 256:  # A part's A would not fit on the chip.
-        return 0
-    room = gpu.multiprocessors * _CHANNELS // (sequences * heads * formats.value_size)
-    parts = torch.sym_min(
-        torch.sym_min(room, _MAX_PARTS), length // (sequences * formats.chunk * _MIN_CHUNKS)
-    )
-    return parts * torch.sym_min(1, room // 3) * torch.sym_min(1, parts // 2)
+    channels = 32 if formats.bounded == torch.float32 else 128  # of state keep one multiprocessor busy
+    room = gpu.multiprocessors * channels // (sequences * heads * formats.value_size)
+    most = length // (sequences * formats.chunk * _MIN_CHUNKS)
+    parts = torch.sym_min(torch.sym_min(room, _MAX_PARTS), most)
+    return parts * torch.sym_min(1, room // 3) * torch.sym_min(1, most // _MIN_PARTS)
 
 
 @kernel
@@ -46,6 +44,7 @@ def delta_scan_chain(
     V: tl.constexpr,
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
+    LOOP_TILE: tl.constexpr,
 ) -> None:
     """The state at each start; or, with each part's ``B~`` as ``offsets``, its gradient at each end."""
     tile, sequence_head = program(V // TILE)
@@ -58,12 +57,23 @@ def delta_scan_chain(
         part = done if offsets is None else parts - 1 - done
         index = (sequence_head // heads * parts + part) * heads + sequence_head % heads
         tl.store(state_cells(starts, index, channel, K, V, TILE), state)
-        transition = tl.load(cells(summaries + index * (K * (V + K)) + V, V + K, K, K))
-        size, shrink = power_of_two(tl.max(tl.abs(transition)))
-        transition = (transition * shrink).to(BOUNDED)
+        summary, after = summaries + index * (K * (V + K)), tl.zeros_like(state)
+        if LOOP_TILE < K:
+            tl.debug_barrier()  # The state is read back, some key channels at a time.
+        for key in range(0, K, LOOP_TILE):
+            if LOOP_TILE == K:
+                before = state
+            else:
+                before = tl.trans(
+                    tl.load(cells(starts + (index * K + key) * V + channel, V, LOOP_TILE, TILE))
+                )
+            if offsets is None:
+                transition = tl.trans(tl.load(cells(summary + V + key, V + K, K, LOOP_TILE)))
+            else:
+                transition = tl.load(cells(summary + V + key * (V + K), V + K, LOOP_TILE, K))
+            size, shrink = power_of_two(tl.max(tl.abs(transition)))
+            after += size * product(before, (transition * shrink).to(BOUNDED), None, PRECISION)
         if offsets is None:
-            state = size * product(state, tl.trans(transition), None, PRECISION)
-            state += tl.load(state_cells(summaries, index, channel, K, V + K, TILE))
+            state = after + tl.load(state_cells(summaries, index, channel, K, V + K, TILE))
         else:
-            state = size * product(state, transition, None, PRECISION)
-            state += tl.load(state_cells(offsets, index, channel, K, V, TILE))
+            state = after + tl.load(state_cells(offsets, index, channel, K, V, TILE))
