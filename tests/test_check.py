@@ -32,7 +32,7 @@ def test_the_torch_backend_passes(capsys):
     assert [(row[0], row[-1]) for row in table_rows(captured.out)] == [
         (op, "ok") for op in cases.OPS for _ in range(1 if op in ("kda", "gla") else 2)
     ]
-    assert "18/18" in captured.err
+    assert "20/20" in captured.err
 
 
 def test_a_slightly_wrong_gate_gradient_fails_only_the_gated_case(monkeypatch, capsys):

@@ -18,7 +18,7 @@ Mix = Callable[[dict[str, Tensor], MixContext], Tensor]
 # Where a tensor is handed over: the number of a call of the context, or 0 for `heads`; and its name there.
 Site = tuple[int, str]
 
-_PASSED_OVER = ("constant", "short_convolution")
+_PASSED_OVER = ("constant", "short_convolution", "short_convolutions")
 
 
 class Probe:

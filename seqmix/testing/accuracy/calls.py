@@ -8,6 +8,7 @@ from torch import Tensor
 
 from seqmix import ops
 from seqmix.ops.conv.api import short_convolution
+from seqmix.ops.gates.api import delta_gates
 from seqmix.ops.norm.api import rms_norm
 from seqmix.ops.rope.api import rotate
 
@@ -26,6 +27,7 @@ LAYER_OPS: dict[str, Callable[..., Tensor]] = {
     "short_convolution": short_convolution,
     "rms_norm": rms_norm,
     "rotation": rotate,
+    "delta_gates": lambda **arguments: torch.cat(delta_gates(**arguments), 2),
 }
 
 Tensors = dict[str, Tensor]

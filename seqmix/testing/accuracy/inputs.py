@@ -110,7 +110,10 @@ def make_layer_op_inputs(
     generator = torch.Generator(device).manual_seed(0)
     weight = shape[-1:] if step == "rms_norm" else (shape[2] * shape[3], 1, width)
     shapes: dict[str, tuple[int, ...]] = {"x": shape}
-    if step != "rotation":
+    if step == "delta_gates":
+        decays = shape[2] * (shape[3] if gated else 1)
+        shapes = {"b": shape[:3], "a": (*shape[:2], decays), "A_log": shape[2:3], "dt_bias": (decays,)}
+    elif step != "rotation":
         shapes |= {"weight": weight} | ({"gate": shape} if gated else {})
     elif gated:
         shapes["stream"] = *shape[:3], shape[3] // 2 * 2
