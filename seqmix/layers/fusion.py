@@ -29,8 +29,8 @@ _NARROW = 128
 def project(x: Tensor, modules: Sequence[nn.Module], context: MixContext) -> list[Tensor]:
     """Return `[module(x) for module in modules]`, in a layer's `project_in`.
 
-    With enough tokens, the plain `nn.Linear`s without a bias share one matmul, and their results are slices
-    of one tensor. So a slice that is saved for the backward keeps the others in memory too.
+    With enough tokens, the plain `nn.Linear` modules without a bias share one matmul. Their results are
+    slices of one tensor. So a slice that is saved for the backward keeps the others in memory too.
     """
     x = context.autocast(x)
     weights = _joinable(x, modules) if _may_join(x, context) else {}
