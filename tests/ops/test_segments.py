@@ -116,3 +116,12 @@ def test_32768_tokens_train_in_870_mib(case):
     held = torch.cuda.memory_allocated()
     case.run(inputs, {"out": inputs["v"]}, **STATELESS)
     assert torch.cuda.max_memory_allocated() - held < 870 * 2**20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", cases(DELTA, "triton", (torch.bfloat16, torch.float16), bounded=True))
+@pytest.mark.parametrize("seed", [1, 2, 65])
+def test_short_documents_of_nearly_parallel_keys_keep_the_gates_gradient(case, seed):
+    """float16 goes by chunks."""
+    inputs = case.inputs(48, "aligned", heads=2, groups=2, rates=(1e-3, 1e-2), seed=seed)
+    case.check(inputs, "aligned", cu_seqlens=boundaries(0, 4, 9, 37, 38, 46), normalize_qk=True)

@@ -11,7 +11,8 @@ Each token writes ``k . dK``, on which its ``beta`` is a factor, and reads ``q .
 every term that straddles it: pairs of tokens on either side, reads of ``S`` at or after it, writes before it,
 and the decay of ``S`` itself. The last, ``<S, dS>``, sets the rounding of ``S`` against directions in which
 ``dS`` has grown all along the sequence. So with a gate ``S`` comes in float16, with a scale for each channel,
-rather than in bfloat16.
+rather than in bfloat16. On nearly parallel keys the pairs' terms are large and cancel, so ``dg`` also gets
+back what rounding ``dL`` has lost.
 """
 
 import triton
@@ -122,11 +123,20 @@ def delta_bwd_chunk(
     dA_t = _transposed(dA)
     if SOLVES:
         dL = tl.dot(dv, tl.trans(u), None, PRECISION) * decay
-        dL = downcast(strict_lower(dL * -tl.load(factor(factors, index, ERASER, CHUNK))[:, None]), DTYPE)
+        exact = strict_lower(dL * -tl.load(factor(factors, index, ERASER, CHUNK))[:, None])
+        dL = downcast(exact, DTYPE)
         dL_t = _transposed(dL)
 
     zeros = tl.zeros([CHUNK], tl.float32)
     written, read, into_state, overlap, d_decay = zeros, zeros, zeros, zeros, tl.zeros([V], tl.float32)
+    if SOLVES and inputs.g is not None and inputs.k.dtype.element_ty.primitive_bitwidth == 16:
+        gram = tl.zeros([CHUNK, CHUNK], tl.float32)
+        for column in range(0, K, 64):
+            writers = load_rows(inputs.k + column, key_row, key_heads, live, K, 64)
+            erasers = load_rows(inputs.erase + column, row, heads, live, K, 64) if ERASES else writers
+            gram = tl.dot(erasers, tl.trans(writers), gram)
+        lost = (exact - dL) * gram
+        read = tl.sum(lost - tl.trans(lost), 1)
     if inputs.g is not None:
         sizes = tl.load(scanned.state_sizes + index * V + tl.arange(0, V))
     for column in range(0, K, TILE):

@@ -8,11 +8,12 @@ from seqmix.ops.kernels.tiles import Pointer, Scalar, Tile, load_rows, program, 
 from seqmix.ops.linear.kernels.chunk_forward import BETA, factor, reciprocal_length
 from seqmix.ops.linear.kernels.layout import chunk_span, clear_rows
 
-# The rows of a tile's ``sums``. The last is ``<S, dS>`` at the chunk's end, and runs by key channel.
+# The rows of a tile's ``sums``. ``OF_STATE`` is ``<S, dS>`` at the chunk's end, and runs by key channel.
 WRITTEN = tl.constexpr(0)
 READS = tl.constexpr(1)
 OF_STATE = tl.constexpr(2)
-SUMS = tl.constexpr(3)
+LOST = tl.constexpr(3)  # what rounding ``dL`` took from each token's reads
+SUMS = tl.constexpr(4)
 
 
 @triton.jit
@@ -62,6 +63,8 @@ def delta_bwd_gates(
         written += tl.load(own + WRITTEN * CHUNK)
         if gradients.g is not None:
             read += tl.load(own + READS * CHUNK)
+            if gradients.beta is not None:
+                read += tl.load(own + LOST * CHUNK)
             of_state += tl.load(own + OF_STATE * CHUNK)
     if gradients.beta is not None:
         d_beta = written / tl.load(factor(factors, index, BETA, CHUNK))

@@ -7,7 +7,7 @@ chunk's own ``dQ`` and ``dK``, which then overwrite it.
 Given ``U``, key channels are independent, so a program owns ``TILE`` of them. It holds its tiles transposed,
 which makes them the left operand of every product. Two programs fit on a multiprocessor, and each computes
 while the other waits for its tiles. A walk in reverse, with ``dS`` on chip, would need all key channels in
-one program, and is slower.
+one program, and is slower. ``lost`` is what rounding ``dL`` takes from the terms of ``dg``.
 """
 
 import triton
@@ -36,7 +36,7 @@ from seqmix.ops.linear.kernels.chunk_forward import (
     TOTAL,
     total_decay,
 )
-from seqmix.ops.linear.kernels.finish import OF_STATE, READS, SUMS, WRITTEN
+from seqmix.ops.linear.kernels.finish import LOST, OF_STATE, READS, SUMS, WRITTEN
 from seqmix.ops.linear.kernels.layout import segment_span
 from seqmix.ops.linear.kernels.levels import keep_columns, laid_like
 from seqmix.ops.linear.kernels.scan import factor_row
@@ -128,8 +128,12 @@ def delta_bwd_segment(
         dA = _lower(dA * tl.trans(factor_row(factor_rows, index, QUERY)), 1, DTYPE)
         if dv_desc is not None:
             dv = load_tokens(dv_desc, place, head * V)
-            dL = tl.dot(dv, tl.trans(u)) * decay * -tl.trans(factor_row(factor_rows, index, ERASER))
-            dL = _lower(dL, 0, DTYPE)
+            exact = tl.dot(dv, tl.trans(u)) * decay * -tl.trans(factor_row(factor_rows, index, ERASER))
+            dL = _lower(exact, 0, DTYPE)
+        keys = tl.trans(load_tokens(k, place, key_column).to(DTYPE))
+        if GATED and dv_desc is not None:
+            lost = _lower((exact - _wide(dL)) * tl.dot(tl.trans(keys), keys), 0, DTYPE)
+            tl.store(own_sums + LOST * CHUNK, tl.sum(_wide(lost), 1))
 
         # A tile that only products read would get a second buffer, and then one program would fill the chip.
         rounded = laid_like(laid_like(downcast(state, DTYPE), u), do)
@@ -138,13 +142,14 @@ def delta_bwd_segment(
         d_q = tl.dot(rounded, tl.trans(do)) * factor_row(factor_rows, index, READ)
         if dv_desc is not None:
             d_e = tl.dot(rounded, tl.trans(dv)) * -factor_row(factor_rows, index, RECALL)
-        keys = tl.trans(load_tokens(k, place, key_column).to(DTYPE))
         d_q = tl.dot(keys, tl.trans(dA), d_q)
         queries = tl.trans(load_tokens(q, place, key_column).to(DTYPE))
         reads, d_q = d_q * _wide(queries), downcast(d_q, DTYPE)
         if dv_desc is not None:
             d_e = tl.dot(keys, tl.trans(dL), d_e)
             reads += d_e * _wide(keys)
+            if GATED:
+                reads -= _wide(lost)
             d_e = downcast(d_e, DTYPE)
         if GATED:
             tl.store(own_sums + READS * CHUNK, tl.sum(reads, 0))
