@@ -1,5 +1,7 @@
 """The delta layers' gates: their definition, and the kernels against float64."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -31,7 +33,10 @@ def gates(leaves, backend="triton", **options):
 
 
 def against_float64(inputs, backend="triton", **options):
-    results, upstream = accuracy.differentiate(lambda x: gates(x, backend, **options), inputs)
+    """The upstream gradients are positive, since one head's sum of mixed signs may cancel to almost 0."""
+    run = partial(gates, backend=backend, **options)
+    upstream = {name: dy.abs() for name, dy in accuracy.differentiate(run, inputs)[1].items()}
+    results, _ = accuracy.differentiate(run, inputs, upstream)
     wide = {name: x.double() for name, x in inputs.items()}
     return results, accuracy.differentiate(lambda x: gates(x, "torch", **options), wide, upstream)[0]
 
