@@ -108,6 +108,15 @@ def test_training_keeps_no_values_and_gives_the_bits_of_inference(case):
     assert torch.equal(out, expected)
 
 
+@each_case()
+def test_autograd_takes_the_gradients_of_q_and_k_for_separate_tensors(case):
+    results, _ = case.run(case.inputs(8))
+    weight = torch.ones((), device=DEVICE, requires_grad=True)
+    loss = (weight * results["dk"]).sum()
+    results["dq"].zero_()
+    torch.testing.assert_close(torch.autograd.grad(loss, weight)[0].to(HALF), results["dk"].sum())
+
+
 @pytest.mark.gpu
 @each_case(sizes=[(128, 128)])
 def test_32768_tokens_train_in_870_mib(case):

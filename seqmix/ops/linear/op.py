@@ -91,7 +91,9 @@ def _differentiate(
     d_out = inputs.q.new_zeros(inputs.v.shape) if d_out is None else d_out
     d_final = d_final if ctx.options.output_final_state else None
     dqk, *others = backward(inputs, ctx.options, list(saved[count:]), d_out, d_final)
-    return dict(zip(present(inputs), (*dqk.unbind(), *others), strict=True))
+    # They do not overlap, so each may be changed in place as if it were no view.
+    dq, dk = (dx.squeeze(0) for dx in dqk.unsafe_split(1))
+    return dict(zip(present(inputs), (dq, dk, *others), strict=True))
 
 
 def _flops(inputs: LinearInputs, *unused: Any) -> int:
