@@ -11,7 +11,7 @@ from seqmix.ops.any_length import for_any_length
 from seqmix.ops.backends import working_dtype
 from seqmix.ops.custom_op import custom_op, present
 from seqmix.ops.linear import chunked
-from seqmix.ops.linear.arguments import LinearInputs, LinearOptions, sequence_count
+from seqmix.ops.linear.arguments import LinearInputs, LinearOptions, gates_channels, sequence_count
 from seqmix.ops.tracing import needs_gradients
 
 
@@ -72,11 +72,9 @@ def _(inputs: LinearInputs, *unused: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: LinearInputs, output: list[Tensor], training: bool) -> None:
-    from seqmix.ops.linear.kernels.passes import saves_values
-
     # A program that was traced without gradients may be trained all the same.
     saved = list(output if training else forward(inputs, ctx.options, True))[2:]
-    if saves_values(inputs):
+    if saved[-1].ndim == 4 and not gates_channels(inputs):  # That is U, which segments read in place of v.
         inputs = inputs._replace(v=saved.pop()[..., : inputs.v.shape[3]])
     ctx.save_for_backward(*inputs, *saved)
     ctx.mark_non_differentiable(*output[2:])

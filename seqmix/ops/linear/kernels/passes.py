@@ -73,12 +73,6 @@ def new_saved(inputs: LinearInputs, training: bool) -> list[Tensor]:
     return saved
 
 
-def saves_values(inputs: LinearInputs) -> bool:
-    """Whether the last tensor that training saves is U, which the backward then reads in place of ``v``."""
-    gpu = configs.gpu_of(inputs.k.device)
-    return _solves(inputs) and takes_segments(gpu, formats_of(gpu, inputs), inputs)
-
-
 def _solves(inputs: LinearInputs) -> bool:
     return inputs.beta is not None or inputs.erase is not None
 
