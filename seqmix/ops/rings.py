@@ -26,7 +26,7 @@ def positions(stop: Tensor, count: int, slots: int) -> Tensor:
 
 def keep_first(x: Tensor, counts: Tensor) -> Tensor:
     """``x`` with zeros after each row's first ``counts`` tokens."""
-    return _select(torch.arange(x.shape[1], device=x.device) < counts[:, None], x, 0)
+    return keep_first_of_each({"x": x}, counts)["x"]
 
 
 def keep_first_of_each(tensors: dict[str, Tensor], counts: Tensor) -> dict[str, Tensor]:

@@ -181,7 +181,7 @@ def _continue(
         moved = new_boundary - boundary
         passed = (decode.most(committed - boundary, FOLD - 1) + decode.tokens) // FOLD * FOLD
         if passed and (decode.is_first or decode.most(moved, 1)):
-            committing = {name: rings.keep_first(x[:, :passed], moved) for name, x in recent.items()}
+            committing = rings.keep_first_of_each({name: x[:, :passed] for name, x in recent.items()}, moved)
             _fold(decode, cache, decoder, committing, boundary, new_boundary, backend)
 
     decode.append(values, v)
