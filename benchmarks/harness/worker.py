@@ -43,7 +43,7 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
+        self.stop()
 
     def run(self, job: Callable[[], T]) -> T:
         """Return what `job` returns, or raise `JobFailed`."""
@@ -51,14 +51,14 @@ class Worker:
         try:
             pipe.send(job)
             if not pipe.poll(self._timeout):
-                self._stop()
+                self.stop()
                 raise JobFailed(f"no result after {self._timeout:g} s")
             value, error, usable = pipe.recv()
         except (EOFError, ConnectionError):
-            self._stop()
+            self.stop()
             raise JobFailed(f"the process died with exit code {process.exitcode}") from None
         if not usable:
-            self._stop()
+            self.stop()
         if error is not None:
             raise JobFailed(error)
         return value
@@ -73,7 +73,8 @@ class Worker:
         self._child = process, ours
         return self._child
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """The next job gets a fresh process."""
         if self._child is not None:
             process, pipe = self._child
             self._child = None

@@ -39,7 +39,7 @@ class Pool(ExitStack):
         try:
             return worker.run(job)
         except JobFailed:
-            worker.__exit__()  # A failed capture leaves torch's generator and allocator in mid-capture.
+            worker.stop()  # A failed capture leaves torch's generator and allocator in mid-capture.
             raise
         finally:
             self._idle.put(worker)
