@@ -76,12 +76,15 @@ class Op(Generic[Result]):
             return tuple(map(gradients.get, self._arguments))
 
         def forward(ctx: Any, *arguments: Any) -> Any:
-            output = self._run(*self._grouped(arguments))
-            save(ctx, arguments, output)
+            inputs, ctx.options, *others = self._grouped(arguments)
+            output = self._run(inputs, ctx.options, *others)
+            setup_context(ctx, inputs, output, *others)
             return tuple(output) if isinstance(output, list) else output
 
         self._registered.register_autograd(differentiate, setup_context=save)
-        self._recorded = self._autograd_function(forward=forward, backward=differentiate)
+        # ``Function.apply`` adds only what ``torch.func`` needs, and a plain call has none of that.
+        recorded = self._autograd_function(forward=forward, backward=differentiate)
+        self._recorded = super(torch.autograd.Function, recorded).apply
         self._transformed = self._for_transforms(save, differentiate)
 
     def register_backward_op(self, backward: "Op[list[Tensor]]") -> None:
@@ -130,7 +133,7 @@ class Op(Generic[Result]):
             setup_context=lambda ctx, inputs, output: save(ctx, inputs[1:], output),
             backward=lambda ctx, *d_outputs: (None, *differentiate(ctx, *d_outputs)),
             vmap=vmap,
-        )
+        ).apply
 
         def transformed(*arguments: Any) -> Any:
             leaves, structure = tree_flatten(arguments)
@@ -154,8 +157,7 @@ class Op(Generic[Result]):
 
     def _autograd_function(self, **methods: Callable[..., Any]) -> Any:
         static = {name: staticmethod(method) for name, method in methods.items()}
-        function: Any = type(self._name.replace("::", "_"), (torch.autograd.Function,), static)
-        return function.apply
+        return type(self._name.replace("::", "_"), (torch.autograd.Function,), static)
 
     def _grouped(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         tensors = len(self._inputs._fields)

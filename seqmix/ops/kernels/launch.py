@@ -13,13 +13,11 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from seqmix.ops.kernels.binary import IS_KNOWN_TRITON, Launch
 from seqmix.ops.kernels.configs import LaunchConfig
 
 # Triton would compile afresh whenever one of these became 1 or a multiple of 16.
 _SIZES = ("length", "padded", "heads", "level", "levels", "count", "sequences", "parts", "shared", "training")
-
-# ``launch`` calls the binder and the launcher of these versions directly. Neither is public.
-_KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 # What Triton's launch returned. A tool that makes it only compile must return None, or the next would run.
 _binaries: dict[tuple[Any, ...], Any] = {}
@@ -61,13 +59,12 @@ def _prepare(
     arguments, and skip its handling of options, module constants and profilers' metadata.
     """
     key = None
-    if _KNOWN_TRITON and isinstance(function, triton.JITFunction) and not is_profiled():
-        driver = triton.runtime.driver.active
-        device = driver.get_current_device()
+    if IS_KNOWN_TRITON and isinstance(function, triton.JITFunction) and not is_profiled():
+        device = triton.runtime.driver.active.get_current_device()
         bound, specialisation, options = function.device_caches[device][-1](*arguments, **constants)
         key = (function.fn, device, config, *specialisation, *options.items())
         if (binary := _binaries.get(key)) is not None:
-            return functools.partial(_launch_binary, binary, programs, driver, device), tuple(bound.values())
+            return Launch(binary, programs, device), tuple(bound.values())
 
     def start(*arguments: Any) -> None:
         binary = _launch_by_triton(function, programs, config, arguments, constants)
@@ -75,11 +72,6 @@ def _prepare(
             _binaries[key] = binary
 
     return start, arguments
-
-
-def _launch_binary(binary: Any, programs: int, driver: Any, device: int, *arguments: Any) -> None:
-    stream, no_hooks = driver.get_current_stream(device), (None, None, None)
-    binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, *no_hooks, *arguments)
 
 
 def _launch_by_triton(
@@ -90,9 +82,10 @@ def _launch_by_triton(
 
 
 def is_profiled() -> bool:
-    """Whether a launch hook is set: as a link in Triton's chain, or in place of the chain."""
+    """Whether kernels are instrumented, or a launch hook is set: in Triton's chain, or in its place."""
     enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
-    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+    is_hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+    return bool(is_hooked or triton.knobs.compilation.instrumentation_mode)
 
 
 def tma_descriptor(x: Tensor, shape: list[int], strides: list[int], block: list[int]) -> TensorDescriptor:

@@ -3,11 +3,12 @@
 A pass reads no value on the host, so all that it does follows from the layouts of its tensors and from its
 options. The second call with the same ones is recorded. Later calls repeat the steps on their own tensors and
 skip the Python that chose them, which takes several times as long as a short call's kernels. Unlike a CUDA
-graph, a plan holds no memory and no address.
+graph, a plan holds no memory and suits any addresses. Training steps do repeat theirs, though, so the latest
+launches are kept encoded for the addresses that they had.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,19 +20,19 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from seqmix.ops.kernels import configs, launch
+from seqmix.ops.kernels.binary import Address, Launch
 
 Result = TypeVar("Result")
 # A call's tensors, by the order in which they were given or made. One that no step needs again is dropped.
 Slots = list[Tensor | None]
-Builder = Callable[[Slots], Any]
+Builder = Callable[[Any], Any]  # from the slots
 
 _aten = torch.ops.aten
 _ALLOCATIONS = (_aten.empty.memory_format, _aten.new_empty.default, _aten.empty_like.default)
 
 
 class _Step(NamedTuple):
-    function: Callable[..., Any]  # returns a tensor for the next slot, or None
-    arguments: Builder
+    take: Callable[[Slots], Tensor | None]  # returns what goes into the next slot
     last_uses: list[int]
 
 
@@ -51,8 +52,8 @@ def run(function: Callable[..., Result], *arguments: Any) -> Result:
         plan.calls += 1
         # Lengths that never come again are not worth recording.
         return _record(plan, function, arguments) if plan.calls == 2 else function(*arguments)
-    for step, build, last_uses in plan.steps:
-        slots.append(step(*build(slots)))
+    for take, last_uses in plan.steps:
+        slots.append(take(slots))
         for slot in last_uses:
             slots[slot] = None
     return plan.result(slots)
@@ -63,12 +64,21 @@ def _plan(*key: Any) -> _Plan:
     return _Plan()
 
 
-def _layout(x: Any, slots: Slots) -> Any:
+@functools.lru_cache(maxsize=4096)  # of about 2 KiB each
+def _encoded(start: Launch, build: Builder, used: tuple[int, ...], *addresses: int) -> Callable[[], None]:
+    return start.encode(build(dict(zip(used, map(Address, addresses), strict=True))))
+
+
+def _layout(items: Sequence[Any], slots: Slots) -> tuple[Any, ...]:
     """All that a pass may depend on. The tensors go into ``slots``."""
-    if isinstance(x, Tensor):
-        slots.append(x)
-        return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16
-    return tuple([_layout(item, slots) for item in x]) if isinstance(x, tuple | list) else x
+    layout: list[Any] = []
+    for x in items:
+        if isinstance(x, Tensor):
+            slots.append(x)
+            layout.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16))
+        else:
+            layout.append(_layout(x, slots) if isinstance(x, (tuple, list)) else x)
+    return tuple(layout)
 
 
 def _record(plan: _Plan, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
@@ -104,14 +114,21 @@ class _Recorder(TorchDispatchMode):
             raise NotImplementedError(f"a pass cannot record {function}")
         if function in _ALLOCATIONS:
             layout: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
-            self._add(functools.partial(torch.empty_strided, result.shape, result.stride(), **layout), ())
+            allocate = functools.partial(torch.empty_strided, result.shape, result.stride(), **layout)
+            self._add(lambda slots: allocate())
         else:
-            self._add(functools.partial(function, **keywords), arguments)
+            build = self.builder(arguments)
+            self._add(lambda slots: function(*build(slots), **keywords))
         self._slots[result] = self._given + len(self.steps) - 1
         return result
 
     def launch(self, start: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        self._add(start, arguments)
+        build = self.builder(arguments)
+        if isinstance(start, Launch):
+            used = tuple(slot for slot, step in self.last_use.items() if step == len(self.steps))
+            self._add(lambda slots: _encoded(start, build, used, *[slots[i].data_ptr() for i in used])())
+        else:
+            self._add(lambda slots: start(*build(slots)))
         self._is_launching = True  # Triton's interpreter works through torch.
         start(*arguments)
         self._is_launching = False
@@ -140,7 +157,6 @@ class _Recorder(TorchDispatchMode):
 
         return build
 
-    def _add(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        build = self.builder(arguments)
+    def _add(self, take: Callable[[Any], Tensor | None]) -> None:
         self.last_use[self._given + len(self.steps)] = len(self.steps)
-        self.steps.append(_Step(function, build, []))
+        self.steps.append(_Step(take, []))
