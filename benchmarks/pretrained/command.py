@@ -42,7 +42,7 @@ class Setup:
     device: torch.device
     context: int
     ends: list[int]
-    windows: Tensor
+    windows: list[Tensor]
     text: bytes
 
 
@@ -55,9 +55,7 @@ def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     add("--length", type=positive(int), help="tokens in a scored window (default: twice the context)")
     scored = parser.add_mutually_exclusive_group().add_argument
     scored("--windows", type=positive(int), default=16, help="to cut out of the text and score (default: 16)")
-    scored(
-        "--score-on", type=Path, nargs="+", help="files outside the text: score the start of each long one"
-    )
+    scored("--score-on", type=Path, nargs="+", help="files outside the text: score each from its start")
     add("--device", help="default: cuda if there is one, else cpu")
     add(
         "--out",
@@ -77,20 +75,25 @@ def prepare(args: argparse.Namespace, device: torch.device) -> tuple[Setup, Reco
     context = args.context or pretrained.read_config(args.model, FAMILIES).max_position_embeddings
     length, text, files = args.length or 2 * context, copy.getvalue(), None
     model, vocabulary = load_teacher(args.model)
-    if args.score_on:
-        windows, files = scoring.file_starts(args.score_on, vocabulary, length + 1, trained_on=text)
-    else:
-        windows, text = scoring.set_aside(text, vocabulary, args.windows, length + 1)
     ends = scoring.span_ends(context, length)
-    facts = {"context": context, "ends": ends, "windows": len(windows), "scored_files": files}
+    if args.score_on:
+        starts = scoring.file_starts(args.score_on, vocabulary, ends, trained_on=text)
+        windows, files = list(starts.values()), list(starts)
+    else:
+        cut, text = scoring.set_aside(text, vocabulary, args.windows, length + 1)
+        windows = list(cut)
+    facts = {"context": context, "ends": ends, "scored_files": files}
+    facts["windows"] = [sum(len(window) > end for window in windows) for end in ends]
     facts |= {"text": {"bytes": source.size, "files": source.num_files, "digest": source.digest}}
     return Setup(model, vocabulary, device, context, ends, windows, text), facts
 
 
 def caption(run: Record) -> str:
+    most, least = run["windows"][0], run["windows"][-1]
+    windows = f"{most} held-out windows{f', of which {least} reach the last span' * (least < most)}"
     return (
         f"{machine_line(run)} The model is {run['flags']['model']}, with a context of {run['context']:,}. "
-        f"Perplexity is by position, over {run['windows']} held-out windows."
+        f"Perplexity is by position, over {windows}."
         f"{'' if run['finished'] else ' **The run did not finish, so rows are missing.**'}"
     )
 

@@ -2,7 +2,7 @@
 
 import io
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise, takewhile
 from operator import eq
 from pathlib import Path
@@ -56,19 +56,20 @@ def set_aside(text: bytes, vocabulary: Vocabulary, count: int, width: int) -> tu
 
 
 def file_starts(
-    paths: Sequence[Path], vocabulary: Vocabulary, width: int, *, trained_on: bytes
-) -> tuple[Tensor, list[str]]:
-    """The first `width` tokens of each file that has so many, and the names of those files."""
+    paths: Sequence[Path], vocabulary: Vocabulary, ends: Sequence[int], *, trained_on: bytes
+) -> dict[str, Tensor]:
+    """By name, the start of each file, as far as it fills whole spans."""
     windows = {}
     for path in paths:
         read_text([path], text := io.BytesIO())
-        if len(window := _window(tokens_of(text.getvalue(), vocabulary), vocabulary, width)) == width:
+        tokens = _window(tokens_of(text.getvalue(), vocabulary), vocabulary, None)
+        if filled := [end for end in ends if end < len(tokens)]:
             if text.getvalue() in trained_on:
                 raise ValueError(f"{path} is part of the text to train on; score on other files")
-            windows[str(path)] = window
-    if not windows:
-        raise ValueError(f"no file to score on has {width:,} tokens; lower --length")
-    return torch.tensor(list(windows.values())), list(windows)
+            windows[str(path)] = torch.tensor(tokens[: filled[-1] + 1])
+    if not any(len(window) > ends[-1] for window in windows.values()):
+        raise ValueError(f"no file to score on has {ends[-1] + 1:,} tokens; lower --length")
+    return windows
 
 
 def span_ends(context: int, length: int) -> list[int]:
@@ -94,9 +95,10 @@ def token_losses(model: Model, windows: Tensor) -> Tensor:
     return joined
 
 
-def span_losses(model: Model, windows: Tensor, ends: Sequence[int]) -> list[list[float]]:
-    """For each span, each window's mean loss."""
-    return [span.mean(1).tolist() for span in token_losses(model, windows).tensor_split(list(ends[:-1]), 1)]
+def span_losses(model: Model, windows: Iterable[Tensor], ends: Sequence[int]) -> list[list[float]]:
+    """For each span, the mean loss of each window that reaches its end."""
+    losses = [token_losses(model, window[None])[0] for window in windows]
+    return [[x[a:b].mean().item() for x in losses if len(x) >= b] for a, b in pairwise([0, *ends])]
 
 
 def perplexities(losses: Sequence[Sequence[float]]) -> list[float]:

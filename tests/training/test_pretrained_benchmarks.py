@@ -72,6 +72,18 @@ def test_spans_hold_the_mean_loss_of_their_positions(folder):
     torch.testing.assert_close(torch.tensor(scoring.span_losses(model, windows, [3, 8])), expected)
 
 
+def test_a_file_counts_in_the_spans_that_it_fills(folder, tmp_path):
+    files = [tmp_path / name for name in ("a" * 2, "b" * 7, "c" * 20)]
+    for file in files:
+        file.write_text(file.name)
+    starts = scoring.file_starts(files, Bytes(), [3, 8], trained_on=b"")
+    assert [bytes(window.tolist()) for window in starts.values()] == [b"b" * 4, b"c" * 9]
+    model, windows = load_llama(folder / "llama"), list(starts.values())
+    [short] = scoring.span_losses(model, windows[:1], [3])
+    first, second = scoring.span_losses(model, windows[1:], [3, 8])
+    assert scoring.span_losses(model, windows, [3, 8]) == [short + first, second]
+
+
 def test_a_passkey_is_hidden_ever_deeper_and_asked_for_last(folder):
     tokenizer, depths = Tokenizer(folder / "llama"), []
     for tokens, answer in scoring.passkey_trials(tokenizer, 2000, 4):
