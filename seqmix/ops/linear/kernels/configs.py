@@ -25,6 +25,7 @@ class ScanConfigs(NamedTuple):
     states: LaunchConfig  # the backward's scan forward
     summary: LaunchConfig  # the scan of a split sequence's [B | A], whose tile divides both
     backward: LaunchConfig
+    offsets: LaunchConfig  # the scan back of a split sequence's B~
     chain: LaunchConfig  # its loop tile is the key channels that it takes at a time
 
 
@@ -67,11 +68,11 @@ def _delta_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConf
     if formats.bounded == torch.float32:
         small = LaunchConfig(8 if formats.key_size > 64 else 4, 1, 32, registers=ALL_REGISTERS)
         backward = LaunchConfig(8, 1, 16, registers=ALL_REGISTERS)
-        return LinearConfigs(small, backward, ScanConfigs(small, small, small, small, chain))
+        return LinearConfigs(small, backward, ScanConfigs(small, small, small, small, small, chain))
     if not gpu.is_hopper:
         fwd_scan = LaunchConfig(8, 2 if formats.key_size == 64 else 1, 32, registers=ALL_REGISTERS)
         backward = LaunchConfig(8, 1, 32, registers=ALL_REGISTERS)
-        scans = ScanConfigs(fwd_scan, fwd_scan, fwd_scan, fwd_scan, chain)
+        scans = ScanConfigs(fwd_scan, fwd_scan, fwd_scan, fwd_scan, fwd_scan, chain)
         return LinearConfigs(LaunchConfig(4), backward, scans)
     narrow = fwd_scan = bwd_scan = LaunchConfig(4, 2, 64)
     if formats.value_size > 64 and formats.key_size <= 128:
@@ -85,7 +86,8 @@ def _delta_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConf
     summary = fwd_scan if fwd_scan.tile <= formats.key_size else narrow
     # Tiles of 32 spill less than those of 64, and leave room to fetch the next one meanwhile.
     backward = LaunchConfig(4, 3, 32)
-    scans = ScanConfigs(fwd_scan, fwd_scan, summary, bwd_scan, chain._replace(tile=64) if is_whole else chain)
+    chain = chain._replace(tile=64) if is_whole else chain
+    scans = ScanConfigs(fwd_scan, fwd_scan, summary, bwd_scan, bwd_scan, chain)
     return LinearConfigs(LaunchConfig(4), backward, scans)
 
 
@@ -102,9 +104,9 @@ def linear_configs(
         forward = chunk._replace(tile=128) if is_tuned and formats.key_size == 128 else chunk
         configs = LinearConfigs(forward, chunk, configs.scans)
     if is_tuned and (erases or (by_channel and solves)):
-        # A third tile of vectors leaves no room for a third stage.
-        scans, stages = configs.scans, 2 if formats.key_size <= 128 else 1
-        scan = scans.forward._replace(stages=stages, registers=ALL_REGISTERS)
-        summary = scans.summary._replace(stages=stages)
-        configs = configs._replace(scans=ScanConfigs(scan, scan, summary, scan, scans.chain))
+        # A third tile of vectors leaves no room for a third stage, nor for second buffers if it is wide.
+        scans, is_wide = configs.scans, formats.key_size > 128
+        scan = scans.forward._replace(stages=2, registers=ALL_REGISTERS, single_buffered=is_wide)
+        summary = scan if is_wide else scans.summary._replace(stages=2)
+        configs = configs._replace(scans=ScanConfigs(scan, scan, summary, scan, scan, scans.chain))
     return configs

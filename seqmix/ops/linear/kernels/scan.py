@@ -23,10 +23,12 @@ from triton.tools.ragged_tma import to_ragged_indices
 
 from seqmix.ops.kernels.launch import kernel
 from seqmix.ops.kernels.tiles import (
+    COMPILED,
     Pointer,
     Scalar,
     Tile,
     TmaDescriptor,
+    downcast,
     load_tokens,
     power_of_two,
     product,
@@ -49,6 +51,31 @@ class Vectors(NamedTuple):
 @triton.jit
 def _decay(total: TmaDescriptor, factors: Pointer, index: Scalar, CHUNK: tl.constexpr) -> Tile:
     return total_decay(factors, index, CHUNK) if total is None else total.load([index, 0])
+
+
+@triton.jit
+def _operand(x: Tile, SINGLE: tl.constexpr) -> Tile:
+    """A tile that only products read gets a second buffer. Any other use leaves it a ``SINGLE`` one."""
+    if COMPILED and SINGLE:
+        tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 2)
+    return x
+
+
+@triton.jit
+def _square(squares: TmaDescriptor, index: Scalar, SINGLE: tl.constexpr) -> Tile:
+    return _operand(squares.load([index * squares.block_shape[0], 0]), SINGLE)
+
+
+@triton.jit
+def _update(state: Tile, a: Tile, b: Tile, PRECISION: tl.constexpr) -> Tile:
+    """``state + a b``. A wide state leaves no registers for a second sum, so it is scaled in place."""
+    if b.dtype == tl.float16 and state.shape[1] > 128:
+        largest = tl.maximum(tl.max(tl.abs(a), 1) * 2.0**-14, tl.max(tl.abs(state), 1) * 2.0**-100)
+        size, shrink = power_of_two(largest[:, None])
+        state = tl.dot(downcast(a * shrink, tl.float16), b, state * shrink) * size
+    else:
+        state = product(a, b, state, PRECISION)
+    return state
 
 
 @triton.jit
@@ -120,6 +147,7 @@ def delta_fwd_scan(
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
+    SINGLE: tl.constexpr,
 ) -> None:
     """Write whichever are given of: the ``final`` state, ``out``, each chunk's incoming state, and U.
 
@@ -140,17 +168,17 @@ def delta_fwd_scan(
     key_column, value_column = head // shared * K, tl.where(channel < V, head * V + channel, heads * V)
     for chunk in tl.range(0, tl.cdiv(tokens, CHUNK), num_stages=STAGES):
         index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
-        keys = load_tokens(k, place, key_column)
+        keys = _operand(load_tokens(k, place, key_column), SINGLE)
         u = tl.trans(load_tokens(v, place, value_column))
         if A_kk is not None:
-            erasers = keys if erase is None else load_tokens(erase, place, head * K)
+            erasers = keys if erase is None else _operand(load_tokens(erase, place, head * K), SINGLE)
             u -= factor_row(factor_rows, index, RECALL) * product(state, tl.trans(erasers), None, PRECISION)
             u *= factor_row(factor_rows, index, SIZE)
-            u = product(u, tl.trans(A_kk.load([index * CHUNK, 0])), None, PRECISION)
+            u = product(u, tl.trans(_square(A_kk, index, SINGLE)), None, PRECISION)
         if out is not None:
-            queries = load_tokens(q, place, key_column)
+            queries = _operand(load_tokens(q, place, key_column), SINGLE)
             result = factor_row(factor_rows, index, READ) * product(state, tl.trans(queries), None, PRECISION)
-            result = product(u, tl.trans(A_qk.load([index * CHUNK, 0])), result, PRECISION)
+            result = product(u, tl.trans(_square(A_qk, index, SINGLE)), result, PRECISION)
             _store(out, place, value_column, result)
         if states is not None:
             kept = state
@@ -166,7 +194,7 @@ def delta_fwd_scan(
                 saved = ((first_slot + chunk) // SEGMENT).to(tl.int64) * heads + head
                 tl.store(state_cells(checkpoints, saved, channel, K, V, TILE), state)
         state *= _decay(total, factors, index, CHUNK)
-        state = product(factor_row(factor_rows, index, WRITE) * u, keys, state, PRECISION)
+        state = _update(state, factor_row(factor_rows, index, WRITE) * u, keys, PRECISION)
 
     if final is not None:
         tl.store(state_cells(final, sequence_head, channel, K, WIDTH, TILE), state)
@@ -198,6 +226,7 @@ def delta_bwd_scan(
     PRECISION: tl.constexpr,
     TILE: tl.constexpr,
     STAGES: tl.constexpr,
+    SINGLE: tl.constexpr,
 ) -> None:
     """Write whichever are given of: ``d_initial``, the gradient of each chunk's outgoing state, and dV.
 
@@ -217,9 +246,9 @@ def delta_bwd_scan(
     for done in tl.range(0, count, num_stages=STAGES):
         chunk = count - 1 - done
         index, place = (first_slot + chunk) * heads + head, to_ragged_indices(start, tokens, chunk * CHUNK)
-        keys = load_tokens(k, place, key_column)
-        queries = load_tokens(q, place, key_column)
-        do = tl.trans(load_tokens(d_out, place, value_column))
+        keys = _operand(load_tokens(k, place, key_column), SINGLE)
+        queries = _operand(load_tokens(q, place, key_column), SINGLE)
+        do = tl.trans(_operand(load_tokens(d_out, place, value_column), SINGLE))
 
         if d_states is not None:
             kept = d_state.to(d_states.dtype)
@@ -229,16 +258,16 @@ def delta_bwd_scan(
                 corner = [place[0], place[1], channel // CHUNK, place[2], head * K]
                 d_states.store(corner, kept.reshape(1, 1, TILE // CHUNK, CHUNK, K))
         du = factor_row(factor_rows, index, WRITE) * product(d_state, tl.trans(keys), None, PRECISION)
-        du = product(do, A_qk.load([index * CHUNK, 0]), du, PRECISION)
-        f = du if A_kk is None else product(du, A_kk.load([index * CHUNK, 0]), None, PRECISION)
+        du = product(do, _square(A_qk, index, SINGLE), du, PRECISION)
+        f = du if A_kk is None else product(du, _square(A_kk, index, SINGLE), None, PRECISION)
         dv = f if A_kk is None else factor_row(factor_rows, index, SIZE) * f
         if f_desc is not None:
             _store(f_desc, place, value_column, dv if total is None else f)
         d_state *= _decay(total, factors, index, CHUNK)
-        d_state = product(factor_row(factor_rows, index, READ) * do, queries, d_state, PRECISION)
+        d_state = _update(d_state, factor_row(factor_rows, index, READ) * do, queries, PRECISION)
         if A_kk is not None:
-            erasers = keys if erase is None else load_tokens(erase, place, head * K)
-            d_state = product(-factor_row(factor_rows, index, RECALL) * dv, erasers, d_state, PRECISION)
+            erasers = keys if erase is None else _operand(load_tokens(erase, place, head * K), SINGLE)
+            d_state = _update(d_state, -factor_row(factor_rows, index, RECALL) * dv, erasers, PRECISION)
 
     if d_initial is not None:
         tl.store(state_cells(d_initial, sequence_head, channel, K, V, TILE), d_state)

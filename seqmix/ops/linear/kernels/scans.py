@@ -109,6 +109,7 @@ class Scans(NamedTuple):
             PRECISION=formats.precision,
             TILE=config.tile,
             STAGES=config.stages,
+            SINGLE=config.single_buffered,
             **more,
         )
 
@@ -142,7 +143,8 @@ class Scans(NamedTuple):
         d_states: Tensor | None = None,
         f: Tensor | None = None,
     ) -> None:
-        config, formats, kept = self.configs.backward, self.formats, None
+        config = self.configs.offsets if f is None else self.configs.backward
+        formats, kept = self.formats, None
         if d_states is not None and d_states.ndim == 5:
             kept = tma_planes(d_states, config.tile // formats.chunk, formats.chunk, formats.key_size)
         elif d_states is not None:
