@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from benchmarks.harness.results import Record, environment
 from benchmarks.papers.experiment import Run, Variant, generator
 from benchmarks.papers.scoring import mean_loss, score, storable
+from seqmix.models.generation import capture
 from seqmix.models.storage import flush
 from seqmix.training.loop import autocast, lr_factor, make_optimizer
 
@@ -92,7 +93,7 @@ class Trainer:
                 torch.default_generator.manual_seed(self.run.seed * self.run.steps + self.step)
             if self.session.graphs and self.step == self._first_step + _EAGER_STEPS:
                 self._graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(self._graph, stream=self._stream):  # this runs nothing
+                with capture(self._graph, self._stream):  # this runs nothing
                     self._update()
             if self._graph is None:
                 self._update()

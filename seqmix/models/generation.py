@@ -1,6 +1,8 @@
 """Producing tokens one at a time: a prefill, then a cached step that a GPU replays as a graph."""
 
+import contextlib
 import functools
+import gc
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -160,9 +162,20 @@ class GraphedStep:
     def _capture(self, source: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
         """Capturing runs nothing, so the cache stays where it is."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=_side_stream(source.device), capture_error_mode="thread_local"):
+        with capture(graph, _side_stream(source.device)):
             result = self._step(source)
         return graph, source, result
+
+
+@contextlib.contextmanager
+def capture(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
+    """``torch.cuda.graph`` with no garbage collection, which would spoil it by freeing any older graph."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+        gc.disable()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            yield
 
 
 @functools.cache

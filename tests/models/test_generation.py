@@ -1,5 +1,6 @@
 """A model's cache, and `generate`."""
 
+import gc
 import re
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 import seqmix
 from seqmix import HybridConfig, HybridLM
 from seqmix.layers import DeltaNet
-from seqmix.models.generation import Sampler
+from seqmix.models.generation import GraphedStep, Sampler
 from tests.cache.support import assert_untouched
 from tests.layers.support import CORE
 
@@ -175,6 +176,23 @@ def test_graph_replay_gives_the_eager_tokens(monkeypatch):
 
     seeds = (torch.Generator("cuda").manual_seed(0) for _ in range(2))
     assert torch.equal(*(model.generate(ids, 9, temperature=1, top_p=0.9, generator=seed) for seed in seeds))
+
+
+@pytest.mark.gpu
+def test_a_graph_that_becomes_garbage_does_not_spoil_a_capture():
+    def step(x):
+        if torch.cuda.is_current_stream_capturing():
+            cycle = [older.pop()]
+            cycle.append(cycle)
+            del cycle
+            _ = [[] for _ in range(100 * gc.get_threshold()[0])]  # enough to start a collection
+        return x + 1
+
+    x, older, newer = torch.zeros(1, device="cuda"), [GraphedStep(torch.neg)], GraphedStep(step)
+    for _ in range(2):
+        older[0](x)
+    assert [newer(x + n).item() for n in range(3)] == [1, 2, 3]
+    assert gc.isenabled() and not older
 
 
 def test_the_manuals_examples_run():
