@@ -186,6 +186,22 @@ def test_a_lone_long_sequence_is_split(case, monkeypatch):
     case.check(inputs, "random", halve_beta=True)
 
 
+@pytest.mark.parametrize(("states", "output_final_state"), [(0, False), (1, False), (0, True)])
+@pytest.mark.parametrize(
+    "case",
+    interpreted_only_if(
+        lambda case: case.sizes == (64, 64),
+        cases(DELTA, "triton", HALF, [(64, 64), (128, 64), (128, 128)])
+        + cases((KDA, "gla"), "triton", HALF, [(128, 128), (256, 256)]),
+    ),
+)
+def test_a_split_sequence_with_no_state_at_one_end_or_both(case, states, output_final_state, monkeypatch):
+    monkeypatch.setattr("seqmix.ops.linear.kernels.split._MIN_CHUNKS", 1)
+    monkeypatch.setattr("seqmix.ops.linear.kernels.split._MIN_PARTS", 2)
+    inputs = case.inputs(192, "random", states=states, halve_beta=True, rates=(1e-3, 1e-3))
+    case.check(inputs, "random", halve_beta=True, output_final_state=output_final_state)
+
+
 @each_form(
     slow=[GDN2], backend="triton", dtype=(torch.float32, HALF), sizes=[(256, 64), (256, 256)], bounded=True
 )

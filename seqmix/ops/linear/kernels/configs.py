@@ -25,7 +25,6 @@ class ScanConfigs(NamedTuple):
     states: LaunchConfig  # the backward's scan forward
     summary: LaunchConfig  # the scan of a split sequence's [B | A], whose tile divides both
     backward: LaunchConfig
-    offsets: LaunchConfig  # the scan back of a split sequence's B~
     chain: LaunchConfig  # its loop tile is the key channels that it takes at a time
 
 
@@ -68,11 +67,11 @@ def _delta_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConf
     if formats.bounded == torch.float32:
         small = LaunchConfig(8 if formats.key_size > 64 else 4, 1, 32, registers=ALL_REGISTERS)
         backward = LaunchConfig(8, 1, 16, registers=ALL_REGISTERS)
-        return LinearConfigs(small, backward, ScanConfigs(small, small, small, small, small, chain))
+        return LinearConfigs(small, backward, ScanConfigs(small, small, small, small, chain))
     if not gpu.is_hopper:
         fwd_scan = LaunchConfig(8, 2 if formats.key_size == 64 else 1, 32, registers=ALL_REGISTERS)
         backward = LaunchConfig(8, 1, 32, registers=ALL_REGISTERS)
-        scans = ScanConfigs(fwd_scan, fwd_scan, fwd_scan, fwd_scan, fwd_scan, chain)
+        scans = ScanConfigs(fwd_scan, fwd_scan, fwd_scan, fwd_scan, chain)
         return LinearConfigs(LaunchConfig(4), backward, scans)
     narrow = fwd_scan = bwd_scan = LaunchConfig(4, 2, 64)
     if formats.value_size > 64 and formats.key_size <= 128:
@@ -83,11 +82,14 @@ def _delta_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConf
         )
     elif formats.value_size > 64:
         fwd_scan = LaunchConfig(8, 2, 128)
+        bwd_scan = fwd_scan._replace(single_buffered=True)
     summary = fwd_scan if fwd_scan.tile <= formats.key_size else narrow
+    if formats.key_size == 128 and dtype == torch.bfloat16:  # Several of these share a multiprocessor.
+        summary = LaunchConfig(4, 3, 64, 0, 168, True)
     # Tiles of 32 spill less than those of 64, and leave room to fetch the next one meanwhile.
     backward = LaunchConfig(4, 3, 32)
     chain = chain._replace(tile=64) if is_whole else chain
-    scans = ScanConfigs(fwd_scan, fwd_scan, summary, bwd_scan, bwd_scan, chain)
+    scans = ScanConfigs(fwd_scan, fwd_scan, summary, bwd_scan, chain)
     return LinearConfigs(LaunchConfig(4), backward, scans)
 
 
@@ -107,6 +109,6 @@ def linear_configs(
         # A third tile of vectors leaves no room for a third stage, nor for second buffers if it is wide.
         scans, is_wide = configs.scans, formats.key_size > 128
         scan = scans.forward._replace(stages=2, registers=ALL_REGISTERS, single_buffered=is_wide)
-        summary = scan if is_wide else scans.summary._replace(stages=2)
-        configs = configs._replace(scans=ScanConfigs(scan, scan, summary, scan, scan, scans.chain))
+        summary = scan._replace(warps=4, tile=64) if scan.tile > formats.key_size else scan
+        configs = configs._replace(scans=ScanConfigs(scan, scan, summary, scan, scans.chain))
     return configs

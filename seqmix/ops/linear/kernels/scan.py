@@ -141,6 +141,7 @@ def delta_fwd_scan(
     shared: Scalar,
     WIDTH: tl.constexpr,
     SEGMENT: tl.constexpr,
+    INNER: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -154,11 +155,14 @@ def delta_fwd_scan(
     ``checkpoints`` gets the incoming state of each ``SEGMENT`` chunks but a sequence's first.
 
     The state has ``WIDTH`` channels. With no ``initial`` state the first ``V`` start as 0, and any others,
-    which get no values, as the identity.
+    which get no values, as the identity. With ``INNER``, only the summaries between parts are needed.
     """
     tile, sequence_head = program(WIDTH // TILE)
     channel, head = tile * TILE, (sequence_head % heads).to(tl.int32)
     first_slot, tokens, start, before = _part(cu_seqlens, sequence_head, length, heads, parts, CHUNK)
+    if INNER:
+        part = sequence_head // heads % parts
+        tokens = tl.where((part == parts - 1) | ((part == 0) & (channel >= V)), 0, tokens)
     if initial is None:
         state = tl.where((channel - V + tl.arange(0, TILE))[:, None] == tl.arange(0, K)[None, :], 1.0, 0.0)
     else:

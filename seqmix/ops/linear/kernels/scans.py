@@ -49,7 +49,9 @@ class Scans(NamedTuple):
     ) -> Tensor | None:
         """Fill ``out``, any summaries and any ``segments``, and give the final states if they are kept."""
         if self.summaries is not None:
-            self._scan(self.configs.summary, v, None, final=self.summaries)
+            self._scan(
+                self.configs.summary, v, None, self.summaries, inner=initial is None and not keep_final
+            )
         final = self._new_states() if keep_final else None
         kept = {} if segments is None else segments._asdict()
         self._scan(self.configs.forward, v, self._chain(initial), final=final, out=out, **kept)
@@ -124,6 +126,7 @@ class Scans(NamedTuple):
         state_sizes: Tensor | None = None,
         u: Tensor | None = None,
         checkpoints: Tensor | None = None,
+        inner: bool = False,
     ) -> None:
         width = self.formats.value_size if final is None else final.shape[-1]
         self._launch(
@@ -133,6 +136,7 @@ class Scans(NamedTuple):
             *(state_sizes, self._tokens(u, config.tile), checkpoints),
             WIDTH=width,
             SEGMENT=SEGMENT,
+            INNER=inner,
         )
 
     def _scan_back(
@@ -143,8 +147,7 @@ class Scans(NamedTuple):
         d_states: Tensor | None = None,
         f: Tensor | None = None,
     ) -> None:
-        config = self.configs.offsets if f is None else self.configs.backward
-        formats, kept = self.formats, None
+        config, formats, kept = self.configs.backward, self.formats, None
         if d_states is not None and d_states.ndim == 5:
             kept = tma_planes(d_states, config.tile // formats.chunk, formats.chunk, formats.key_size)
         elif d_states is not None:

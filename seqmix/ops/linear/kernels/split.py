@@ -3,6 +3,8 @@
 A part acts on the state as ``S -> A S + B``, and on its gradient as ``dS -> A' dS + B~``. One scan of all
 parts at once, from the state ``[0 | I]``, gives each part's ``[B | A]``. Chaining those gives the state at
 which each part starts. No history is dropped, so this is exact with any decay or none.
+
+If no state enters or leaves a sequence, nothing reads its first part's ``A`` or its last part's ``[B | A]``.
 """
 
 import torch
