@@ -110,8 +110,9 @@ def page(run: Record) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     chosen, run, destination = start("steps", __doc__, [*CALLS, *MODELS], argv)
     warmup.warm([warmup.Job(name, partial(_reach_kernels, name)) for name in chosen], 8, timeout=300)
-    parts = {name: partial(short_call if name in CALLS else training_step, name) for name in chosen}
-    run_parts(parts, run, destination, timeout=300)
+    for name in chosen:  # Each has its own process: torch's profiler stays attached to CUDA once it has run.
+        part = partial(short_call if name in CALLS else training_step, name)
+        run_parts({name: part}, run, destination, timeout=300)
     (FOLDER / "steps.md").write_text(page(run))
     return exit_status(run)
 
