@@ -84,7 +84,7 @@ class Op(Generic[Result]):
         self._registered.register_autograd(differentiate, setup_context=save)
         # ``Function.apply`` adds only what ``torch.func`` needs, and a plain call has none of that.
         recorded = self._autograd_function(forward=forward, backward=differentiate)
-        self._recorded = super(torch.autograd.Function, recorded).apply
+        self._recorded = super(torch.autograd.Function, recorded).apply  # type: ignore[misc]
         self._transformed = self._for_transforms(save, differentiate)
 
     def register_backward_op(self, backward: "Op[list[Tensor]]") -> None:
