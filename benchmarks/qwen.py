@@ -40,6 +40,7 @@ SIDES = {
 # The relative error of the logits beyond which a side is wrong, and is not timed.
 LIMIT = 0.1
 REPEATS = 3
+TURNS = 9
 TUNE_MS = 12
 WARM_UP_PROCESSES = 12
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
@@ -135,10 +136,10 @@ def checked_error(logits: Tensor, ids: Tensor, shape: Shape) -> float:
     return error
 
 
-def wall_ms(call: Callable[[], object], shape: Shape) -> float:
+def wall_ms(call: Callable[[], object], shape: Shape, repeats: int = REPEATS) -> float:
     """The median, with the host's time and the device's."""
     times = []
-    for _ in range(REPEATS if shape.device == "cuda" else 1):
+    for _ in range(repeats if shape.device == "cuda" else 1):
         torch.get_device_module(shape.device).synchronize()
         start = time.perf_counter()
         call()
@@ -176,6 +177,15 @@ def generation(side: str, shape: Shape, measure: bool = True) -> Record:
         return {"error": error, "prompt_ms": prompt, "token_ms": (whole - prompt) / (shape.new_tokens - 1)}
 
 
+def turns(shape: Shape, measure: bool = True) -> Record:
+    """Whole calls of `generate`, swapped and on the peer in turn: a host's speed drifts within seconds."""
+    ids = draw(shape, shape.prompts, shape.prompt_length)
+    with running("swapped", shape) as ours, running("fla", shape) as theirs:
+        calls = [partial(generate, model.eval(), ids, shape.new_tokens) for model in (ours, theirs)]
+        times = [[wall_ms(call, shape, 1) for call in calls] for _ in range(1 + TURNS * measure)]
+    return {"ratios": [swapped / fla for swapped, fla in times[1:]]}
+
+
 def page(run: Record) -> str:
     shape, parts = run["shape"], run["parts"]
 
@@ -197,6 +207,11 @@ def page(run: Record) -> str:
         f"continues {shape['prompts']} prompts of {shape['prompt_length']} tokens. The error is that of the "
         "logits, relative to the stock model's in float32."
     )
+    if ratios := parts.get("turns", {}).get("ratios"):
+        setting += (
+            f" In {len(ratios)} turns, the swapped model's `generate` took {statistics.median(ratios):.2f} "
+            f"of flash-linear-attention's time ({min(ratios):.2f} to {max(ratios):.2f})."
+        )
     failures = [f"- `{name}: {part['reason']}`" for name, part in parts.items() if part["status"] != "ok"]
     return "\n\n".join(filter(None, [setting, report.markdown_table(rows), "\n".join(failures)])) + "\n"
 
@@ -213,7 +228,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     kinds = {"train": training, "generate": generation}
     # The slowest side comes last, so that a run which is cut short has the others.
-    parts = {f"{kind}-{side}": partial(kinds[kind], side) for side in reversed(SIDES) for kind in kinds}
+    alone = {f"{kind}-{side}": partial(kinds[kind], side) for side in reversed(SIDES) for kind in kinds}
+    parts: dict[str, Callable[..., Record]] = {"turns": turns, **alone}
     try:
         chosen = choose(parts, args.parts)
     except ValueError as error:

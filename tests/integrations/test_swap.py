@@ -326,3 +326,12 @@ def test_the_benchmark_checks_a_side_before_it_times_it(monkeypatch):
     monkeypatch.setattr(qwen, "LIMIT", 0)
     with pytest.raises(ValueError, match="the logits are off"):
         qwen.generation("swapped", qwen.TRIAL)
+
+
+def test_the_benchmarks_turns_leave_out_the_first_and_divide_ours_by_the_peers(monkeypatch):
+    make_stock("qwen3_5_text")
+    running, swapped_first = qwen.running, iter([99, 1, 3, 4, 5, 4])
+    monkeypatch.setattr(qwen, "running", lambda side, shape: running(side.replace("fla", "stock"), shape))
+    monkeypatch.setattr(qwen, "wall_ms", lambda *_: next(swapped_first))
+    monkeypatch.setattr(qwen, "TURNS", 2)
+    assert qwen.turns(qwen.TRIAL) == {"ratios": [0.75, 1.25]}
