@@ -103,7 +103,7 @@ def page(run: Record) -> str:
             lines.append(
                 [f"`{name}`", *cells, f"{part['launches']:.0f}", f"{part['peak_bytes'] / 2**30:.1f}"]
             )
-        blocks.append(markdown_table(lines))
+        blocks += [markdown_table(lines)] if parts else []
     return "\n\n".join(blocks) + "\n"
 
 
