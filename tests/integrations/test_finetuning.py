@@ -180,6 +180,13 @@ def test_lora_reaches_every_layer_and_merges_to_the_same_logits(targets, tmp_pat
     torch.testing.assert_close(HybridLM.load(tmp_path).eval()(IDS), out.logits)
 
 
+@pytest.mark.parametrize(("rank", "queries"), [(None, "q_proj"), (4, "q_b_proj")])
+def test_loras_defaults_reach_the_queries_and_values_of_mla(rank, queries):
+    peft = pytest.importorskip("peft")
+    tuned = peft.get_peft_model(make_model([{"type": "mla", "q_lora_rank": rank}]), peft.LoraConfig())
+    assert {name.split(".")[-1] for name in tuned.targeted_module_names} == {queries, "kv_b_proj"}
+
+
 def test_an_adapter_on_the_output_layer_counts_in_the_loss_without_logits(monkeypatch):
     peft = pytest.importorskip("peft")
     monkeypatch.setattr(loss, "MAX_LOGITS", 4 * 11)

@@ -35,8 +35,8 @@ def register_everywhere() -> None:
     if find_spec("peft"):
         from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as lora_targets
 
-        # As for Llama. Every built-in type has both.
-        lora_targets.setdefault(MODEL_TYPE, ["q_proj", "v_proj"])
+        # As for Llama. The last two make `mla`'s low-rank queries, and its values.
+        lora_targets.setdefault(MODEL_TYPE, ["q_proj", "v_proj", "q_b_proj", "kv_b_proj"])
 
 
 def _exempt_marked_parameters() -> None:
