@@ -36,7 +36,7 @@ class Convert(RunFlags):
     """Where to save."""
     to: str = Settings.to
     """path or path_fox."""
-    layers: Annotated[str | None, default("every rope layer")] = None
+    layers: Annotated[str | None, default("every rope layer, else every nope and mla layer")] = None
     """The layers to convert, from 0, such as "0,4-7"."""
     dtype: Annotated[Literal["float32", "bfloat16"] | None, default("bfloat16 on a GPU that has it")] = None
     """To compute in."""
