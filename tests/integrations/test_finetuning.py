@@ -183,7 +183,8 @@ def test_lora_reaches_every_layer_and_merges_to_the_same_logits(targets, tmp_pat
 @pytest.mark.parametrize(("rank", "queries"), [(None, "q_proj"), (4, "q_b_proj")])
 def test_loras_defaults_reach_the_queries_and_values_of_mla(rank, queries):
     peft = pytest.importorskip("peft")
-    tuned = peft.get_peft_model(make_model([{"type": "mla", "q_lora_rank": rank}]), peft.LoraConfig())
+    model = make_model("mla", layer_options={"mla": {"q_lora_rank": rank}})
+    tuned = peft.get_peft_model(model, peft.LoraConfig())
     assert {name.split(".")[-1] for name in tuned.targeted_module_names} == {queries, "kv_b_proj"}
 
 
