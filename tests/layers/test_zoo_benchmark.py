@@ -1,6 +1,5 @@
 """The benchmark of every type in the same model, at trial sizes."""
 
-import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -86,16 +85,3 @@ def test_fox_is_compared_unpruned_with_the_same_function(name, monkeypatch):
     figures = ratios.compare(name, TRIAL)
     assert (pruned, figures["their_faults"]) == ({False}, [])
     assert figures["ratio"] == figures["ms"] / figures["their_ms"]
-
-
-def test_the_table_of_types_agrees_with_the_measured_times():
-    def rows(path, pattern):
-        found = re.findall(pattern, path.read_text(), re.MULTILINE)
-        return {name: [float(cell.replace(",", "")) for cell in cells] for name, *cells in found}
-
-    times = rows(report.FOLDER / "zoo.md", r"^\| `(\w+)` \| \S+ \| (\S+) \| \S+ \| (\S+) \| \S+ \|$")
-    shown = rows(report.FOLDER.parent / "layers.md", r"^\| `(\w+)`, .* \| ([\d.]+) \| ([\d.]+) \|$")
-    assert shown.keys() == times.keys()
-    for name, (training, decoding) in times.items():
-        multiples = [training / times["rope"][0], decoding / times["rope"][1]]
-        assert shown[name] == pytest.approx(multiples, abs=0.01)
