@@ -170,12 +170,14 @@ class GraphedStep:
 @contextlib.contextmanager
 def capture(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
     """``torch.cuda.graph`` with no garbage collection, which would spoil it by freeing any older graph."""
-    with contextlib.ExitStack() as stack:
-        if gc.isenabled():
-            stack.callback(gc.enable)
-        gc.disable()
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

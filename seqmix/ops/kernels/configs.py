@@ -33,7 +33,7 @@ class LaunchConfig(NamedTuple):
     tile: int = 0  # the rows or channels that a program owns
     loop_tile: int = 0  # the rows or channels that it streams at a time
     registers: int | None = None  # a cap for each thread, to fit more programs on a multiprocessor
-    single_buffered: bool = False  # with two stages, the next tiles are fetched into the same buffers
+    single_buffered: bool = False  # one buffer fewer for each tile that a scan's products read
 
 
 class PersistentConfig(NamedTuple):

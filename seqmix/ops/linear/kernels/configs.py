@@ -85,7 +85,7 @@ def _delta_configs(gpu: Gpu, formats: Formats, dtype: torch.dtype) -> LinearConf
         bwd_scan = fwd_scan._replace(single_buffered=True)
     summary = fwd_scan if fwd_scan.tile <= formats.key_size else narrow
     if formats.key_size == 128 and dtype == torch.bfloat16:  # Several of these share a multiprocessor.
-        summary = LaunchConfig(4, 3, 64, 0, 168, True)
+        summary = LaunchConfig(4, 3, 64, registers=168, single_buffered=True)
     # Tiles of 32 spill less than those of 64, and leave room to fetch the next one meanwhile.
     backward = LaunchConfig(4, 3, 32)
     chain = chain._replace(tile=64) if is_whole else chain
