@@ -28,6 +28,7 @@ from seqmix.layers import ShortConvolution
 
 CPU = torch.device("cpu")
 SETTINGS = run.Settings(device="cpu")
+IN_THIS_PROCESS = nullcontext(SimpleNamespace(run=lambda job: job()))
 
 
 def tiny(pattern):
@@ -182,9 +183,18 @@ def test_the_peers_layer_holds_the_same_weights(row, monkeypatch):
     torch.testing.assert_close(theirs, ours, rtol=0, atol=0)
 
 
+def test_the_profiler_waits_until_everything_is_timed(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(run, "Worker", lambda *_: IN_THIS_PROCESS)
+    monkeypatch.setattr(run.timing, "cost", lambda *_: calls.append("time") or {"ms": 1.0})
+    monkeypatch.setattr(run.timing, "profile", lambda *_: calls.append("profile") or [])
+    rows = [replace(row.shortened(16), heads=1, key_heads=1) for row in select(["gdn-d64*"])[:1]] * 2
+    run.time_rows(rows, ["seqmix-torch"], replace(SETTINGS, profile=True), {}, tmp_path / "run.json")
+    assert calls == ["time"] * 4 + ["profile"] * 2
+
+
 def test_the_layer_command_profiles_and_reports(tmp_path, capsys, monkeypatch):
-    in_this_process = nullcontext(SimpleNamespace(run=lambda job: job()))
-    monkeypatch.setattr(run, "Worker", lambda *_: in_this_process)  # the ops' command tests the real one
+    monkeypatch.setattr(run, "Worker", lambda *_: IN_THIS_PROCESS)  # the ops' command tests the real one
     small = replace(LAYERS, rows=tuple(replace(row, heads=1, key_heads=1) for row in LAYERS.rows))
     path = tmp_path / "run.json"
     arguments = ["gdn*", "--max-tokens", "64", "--device", "cpu", "--sides", "seqmix-torch", "--profile"]

@@ -98,6 +98,7 @@ def time_rows(
     """Measure every side on every row, saving the run to `path` after each row."""
     folders, names = by_folder(sides), list(dict.fromkeys(side.partition("@")[0] for side in sides))
     run = header | {"suite": suite.name, "settings": asdict(settings), "sides": names, "rows": []}
+    to_profile = []
     with ExitStack() as stack:
         workers = {folder: stack.enter_context(Worker(settings.timeout, folder)) for folder in folders}
         for row in rows:
@@ -107,12 +108,18 @@ def time_rows(
                 for side in folders[folder]:
                     start = time.monotonic()
                     found[side].append(result := _measure_in(worker, row, side, settings, suite))
+                    if settings.profile and SIDES[side].ours and result["status"] == "ok":
+                        to_profile.append((result, worker, partial(_profile, row, side, settings, suite)))
                     if result["status"] != "unsupported":
                         progress.append(f"{side} {_outcome(result)} [{time.monotonic() - start:.0f} s]")
             best = {side: _fastest(tries, SIDES[side].ours) for side, tries in found.items()}
             run["rows"].append(asdict(row) | {"attention_flops": row.attention_flops(), "sides": best})
             results.save(run, path)
             print(f"{row.name}: {', '.join(progress)}", flush=True)
+        # These come last, since torch's profiler stays attached and slows every later launch.
+        for result, worker, job in to_profile:
+            result["profile"] = worker.run(job)
+            results.save(run, path)
     return run
 
 
@@ -121,7 +128,9 @@ def _fastest(tries: list[Record], is_ours: bool) -> Record:
     passed = sorted((x for x in tries if x["status"] == "ok"), key=lambda x: x["forward_backward"]["ms"])
     failed = [x for x in tries if x["status"] != "ok"]
     best, *others = failed + passed if is_ours else passed + failed
-    return best | {"others": others} if others else best
+    if others:
+        best["others"] = others
+    return best
 
 
 def succeeded(run: Record) -> bool:
@@ -140,15 +149,17 @@ def measure(row: Row, name: str, settings: Settings, suite: Suite = KERNELS) -> 
     result = check.judge(side)
     if side.ours and result["over_limit"]:
         return {"status": "wrong", **result}
-    passes = problem.passes(side)
-    costs = {phase: timing.cost(call, device) for phase, call in passes.items()}
-    if settings.profile and side.ours:
-        result["profile"] = timing.profile(passes["forward_backward"], device)
+    costs = {phase: timing.cost(call, device) for phase, call in problem.passes(side).items()}
     if side.uses_triton:
         result["triton"] = metadata.version("triton")
     # Another Triton's process may be next on the GPU.
     torch.cuda.empty_cache()
     return {"status": "ok", **costs, **result}
+
+
+def _profile(row: Row, side: str, settings: Settings, suite: Suite) -> list[timing.KernelTime]:
+    device = torch.device(settings.device)
+    return timing.profile(suite.draw(row, device).passes(SIDES[side])["forward_backward"], device)
 
 
 def _measure_in(worker: Worker, row: Row, side: str, settings: Settings, suite: Suite) -> Record:
