@@ -40,7 +40,7 @@ SIDES = {
 # The relative error of the logits beyond which a side is wrong, and is not timed.
 LIMIT = 0.1
 REPEATS = 3
-TURNS = 9
+TURNS = 11
 TUNE_MS = 12
 WARM_UP_PROCESSES = 12
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
@@ -56,7 +56,7 @@ class Shape:
     length: int = 2048
     prompts: int = 8
     prompt_length: int = 512
-    new_tokens: int = 33
+    new_tokens: int = 17
 
 
 TRIAL = Shape("cpu", 4, 32, 64, batch=1, length=8, prompts=1, prompt_length=4, new_tokens=2)
@@ -84,15 +84,22 @@ def stock_model(shape: Shape) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-@contextlib.contextmanager
-def running(side: str, shape: Shape) -> Iterator[Any]:
-    """A copy of the model, which runs as `side` says."""
-    from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
-
-    from seqmix.integrations.transformers import speed_up, swap_mixers, undo_speed_up
+def model_of(side: str, shape: Shape) -> Any:
+    """A copy of the model, to be called while `running(side)`."""
+    from seqmix.integrations.transformers import swap_mixers
 
     gc.collect()  # the last side's copy
     model = copy.deepcopy(stock_model(shape))
+    return swap_mixers(model) if side == "swapped" else model
+
+
+@contextlib.contextmanager
+def running(side: str) -> Iterator[None]:
+    """Give transformers' own layers the delta rule of `side`."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
+
+    from seqmix.integrations.transformers import speed_up, undo_speed_up
+
     with contextlib.ExitStack() as stack:
         if side == "stock":
             plain = {name: inspect.unwrap(getattr(stock, name)) for name in _DELTA_RULES}
@@ -105,7 +112,7 @@ def running(side: str, shape: Shape) -> Iterator[Any]:
         elif side == "speed_up":
             speed_up()
             stack.callback(undo_speed_up)
-        yield swap_mixers(model) if side == "swapped" else model
+        yield
 
 
 def draw(shape: Shape, *size: int) -> Tensor:
@@ -129,8 +136,9 @@ def generate(model: Any, ids: Tensor, tokens: int, **keywords: Any) -> Any:
 
 def checked_error(logits: Tensor, ids: Tensor, shape: Shape) -> float:
     """Of the `logits` that follow the one row `ids`."""
-    with running("stock", shape) as model, torch.no_grad():
-        error = relative_error(logits, model.float()(ids[None], logits_to_keep=1).logits[0, -1])
+    model = model_of("stock", shape).float()
+    with running("stock"), torch.no_grad():
+        error = relative_error(logits, model(ids[None], logits_to_keep=1).logits[0, -1])
     if not error <= LIMIT:
         raise ValueError(f"the logits are off by {error:.2g}")
     return error
@@ -149,8 +157,8 @@ def wall_ms(call: Callable[[], object], shape: Shape, repeats: int = REPEATS) ->
 
 
 def training(side: str, shape: Shape, measure: bool = True) -> Record:
-    ids = draw(shape, shape.batch, shape.length)
-    with running(side, shape) as model:
+    ids, model = draw(shape, shape.batch, shape.length), model_of(side, shape)
+    with running(side):
         optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-6, fused=True)
         step = partial(train_step, model, optimizer, ids)
         last = step()
@@ -166,52 +174,59 @@ def training(side: str, shape: Shape, measure: bool = True) -> Record:
         return figures | {"ms": wall_ms(step, shape), "parameters": model.num_parameters()}
 
 
-def generation(side: str, shape: Shape, measure: bool = True) -> Record:
+def generation(sides: Sequence[str], shape: Shape, measure: bool = True) -> Record:
+    """The sides take turns, since a host's speed drifts within seconds. Each gets a time for each turn."""
     ids = draw(shape, shape.prompts, shape.prompt_length)
-    with running(side, shape) as model:
-        out = generate(model.eval(), ids, shape.new_tokens, output_logits=True, return_dict_in_generate=True)
-        if not measure:
-            return {}
-        error = checked_error(out.logits[-1][0], out.sequences[0, :-1], shape)
-        prompt, whole = (wall_ms(partial(generate, model, ids, n), shape) for n in (1, shape.new_tokens))
-        return {"error": error, "prompt_ms": prompt, "token_ms": (whole - prompt) / (shape.new_tokens - 1)}
+    models = {side: model_of(side, shape).eval() for side in sides}
+    figures: Record = {}
+    for side, model in models.items():
+        with running(side):
+            out = generate(model, ids, shape.new_tokens, output_logits=True, return_dict_in_generate=True)
+        if measure:
+            error = checked_error(out.logits[-1][0], out.sequences[0, :-1], shape)
+            figures[side] = {"error": error, "prompt_ms": [], "token_ms": []}
+    for side in list(figures) * TURNS:
+        with running(side):
+            calls = (partial(generate, models[side], ids, n) for n in (1, shape.new_tokens))
+            prompt, whole = (wall_ms(call, shape, repeats=1) for call in calls)
+        figures[side]["prompt_ms"].append(prompt)
+        figures[side]["token_ms"].append((whole - prompt) / (shape.new_tokens - 1))
+    return figures
 
 
-def turns(shape: Shape, measure: bool = True) -> Record:
-    """Whole calls of `generate`, swapped and on the peer in turn: a host's speed drifts within seconds."""
-    ids = draw(shape, shape.prompts, shape.prompt_length)
-    with running("swapped", shape) as ours, running("fla", shape) as theirs:
-        calls = [partial(generate, model.eval(), ids, shape.new_tokens) for model in (ours, theirs)]
-        times = [[wall_ms(call, shape, 1) for call in calls] for _ in range(1 + TURNS * measure)]
-    return {"ratios": [swapped / fla for swapped, fla in times[1:]]}
+def _training_cells(part: Record) -> list[str]:
+    if "ms" not in part:
+        return [""] * 3
+    peak = "" if part["peak_bytes"] is None else f"{part['peak_bytes'] / 2**30:.1f}"
+    return [f"{part['ms']:.1f}", peak, f"{part['error']:.3f}"]
+
+
+def _generation_cells(part: Record, side: str) -> list[str]:
+    if side not in part:
+        return [""] * 3
+    pairs = zip(part[side]["token_ms"], part["fla"]["token_ms"], strict=True)
+    ratios = [own / peer for own, peer in pairs]
+    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    times = [f"{statistics.median(part[side][name]):.1f}" for name in ("prompt_ms", "token_ms")]
+    return [*times, "1" if side == "fla" else spread]
 
 
 def page(run: Record) -> str:
     shape, parts = run["shape"], run["parts"]
-
-    def cell(part: str, name: str, form: str, unit: float = 1) -> str:
-        value = parts.get(part, {}).get(name)
-        return "" if value is None else format(value / unit, form)
-
-    rows = [["", "training step, ms", "its peak, GiB", "prompts, ms", "a new token, ms", "error"]]
+    rows = [
+        ["", "training step, ms", "its peak, GiB", "error", "prompts, ms", "a new token, ms", "its ratio"]
+    ]
     for side, title in SIDES.items():
-        train, decode = f"train-{side}", f"generate-{side}"
-        if not {train, decode} & parts.keys():
-            continue
-        times = cell(decode, "prompt_ms", ".1f"), cell(decode, "token_ms", ".1f")
-        memory = cell(train, "peak_bytes", ".1f", 2**30)
-        rows.append([title, cell(train, "ms", ".1f"), memory, *times, cell(train, "error", ".3f")])
+        trained, generated = parts.get(f"train-{side}", {}), parts.get("generate", {})
+        if any(cells := _training_cells(trained) + _generation_cells(generated, side)):
+            rows.append([title, *cells])
     setting = (
         f"{report.machine_line(run)} A step is forward, backward and AdamW on {shape['batch']} x "
-        f"{shape['length']} tokens, and its peak is above the weights and the optimiser. `generate` "
-        f"continues {shape['prompts']} prompts of {shape['prompt_length']} tokens. The error is that of the "
-        "logits, relative to the stock model's in float32."
+        f"{shape['length']} tokens, and its peak is above the weights and the optimiser. The error is that "
+        f"of the logits, relative to the stock model's in float32. `generate` continues {shape['prompts']} "
+        f"prompts of {shape['prompt_length']} tokens, on each side in turn. The ratio is to "
+        "flash-linear-attention's time in the same turn: the median, the least and the most."
     )
-    if ratios := parts.get("turns", {}).get("ratios"):
-        setting += (
-            f" In {len(ratios)} turns, the swapped model's `generate` took {statistics.median(ratios):.2f} "
-            f"of flash-linear-attention's time ({min(ratios):.2f} to {max(ratios):.2f})."
-        )
     failures = [f"- `{name}: {part['reason']}`" for name, part in parts.items() if part["status"] != "ok"]
     return "\n\n".join(filter(None, [setting, report.markdown_table(rows), "\n".join(failures)])) + "\n"
 
@@ -223,13 +238,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--out", type=Path, help="the JSON file to write (default: a new one in benchmarks/results)")
     add("--table", type=Path, help="a Markdown file for the table, which is also printed")
     add("--from", dest="source", type=Path, metavar="JSON", help="measure nothing: make this run's table")
-    add("--timeout", type=float, default=60, help="seconds for the warm-up, or a part (default: %(default)s)")
+    add("--timeout", type=float, default=180, help="seconds for the warm-up or a part (default: %(default)s)")
     add("--trial", action="store_true", help="try the command on the CPU, at tiny sizes")
     args = parser.parse_args(argv)
-    kinds = {"train": training, "generate": generation}
     # The slowest side comes last, so that a run which is cut short has the others.
-    alone = {f"{kind}-{side}": partial(kinds[kind], side) for side in reversed(SIDES) for kind in kinds}
-    parts: dict[str, Callable[..., Record]] = {"turns": turns, **alone}
+    parts: dict[str, Callable[..., Record]] = {"generate": partial(generation, list(SIDES))}
+    parts |= {f"train-{side}": partial(training, side) for side in reversed(SIDES)}
     try:
         chosen = choose(parts, args.parts)
     except ValueError as error:

@@ -325,13 +325,16 @@ def test_the_benchmark_checks_a_side_before_it_times_it(monkeypatch):
     assert qwen.training("swapped", qwen.TRIAL)["ms"] > 0
     monkeypatch.setattr(qwen, "LIMIT", 0)
     with pytest.raises(ValueError, match="the logits are off"):
-        qwen.generation("swapped", qwen.TRIAL)
+        qwen.generation(["swapped"], qwen.TRIAL)
 
 
-def test_the_benchmarks_turns_leave_out_the_first_and_divide_ours_by_the_peers(monkeypatch):
+def test_the_benchmarks_sides_generate_in_turns_and_are_compared_within_each(monkeypatch):
     make_stock("qwen3_5_text")
-    running, swapped_first = qwen.running, iter([99, 1, 3, 4, 5, 4])
-    monkeypatch.setattr(qwen, "running", lambda side, shape: running(side.replace("fla", "stock"), shape))
-    monkeypatch.setattr(qwen, "wall_ms", lambda *_: next(swapped_first))
+    running, prompt_then_whole = qwen.running, iter([1, 5, 2, 5, 1, 9, 2, 12])
+    monkeypatch.setattr(qwen, "running", lambda side: running(side.replace("fla", "stock")))
+    monkeypatch.setattr(qwen, "wall_ms", lambda *_, **__: next(prompt_then_whole))
     monkeypatch.setattr(qwen, "TURNS", 2)
-    assert qwen.turns(qwen.TRIAL) == {"ratios": [0.75, 1.25]}
+    monkeypatch.setattr(qwen.report, "machine_line", lambda run: "")
+    figures = {"status": "ok"} | qwen.generation(["fla", "swapped"], qwen.TRIAL)
+    page = qwen.page({"shape": vars(qwen.TRIAL), "parts": {"generate": figures}})
+    assert page.endswith("| `swap_mixers` |  |  |  | 2.0 | 6.5 | 1.00 (0.75 to 1.25) |\n")
