@@ -204,11 +204,8 @@ def _training_cells(part: Record) -> list[str]:
 def _generation_cells(part: Record, side: str) -> list[str]:
     if side not in part:
         return [""] * 3
-    pairs = zip(part[side]["token_ms"], part["fla"]["token_ms"], strict=True)
-    ratios = [own / peer for own, peer in pairs]
-    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
     times = [f"{statistics.median(part[side][name]):.1f}" for name in ("prompt_ms", "token_ms")]
-    return [*times, "1" if side == "fla" else spread]
+    return [*times, report.ratio_in_turns(part[side]["token_ms"], part["fla"]["token_ms"])]
 
 
 def page(run: Record) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -144,6 +145,14 @@ def write(run: Record, folder: Path, name: str | None = None, limits: Record | N
         paths[-1].write_text(text)
     pictures = {folder / f"{name}-path.png": plot, folder / f"{name}-delta-rule.png": plot_delta}
     return paths + [path for path, draw in pictures.items() if draw(run, path)]
+
+
+def ratio_in_turns(times: Sequence[float], base: Sequence[float]) -> str:
+    """Each turn's time over the base's in that turn: the median, the least and the most."""
+    if times is base:
+        return "1"
+    ratios = [own / other for own, other in zip(times, base, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def markdown_table(lines: list[list[str]]) -> str:

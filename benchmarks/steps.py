@@ -4,8 +4,9 @@ A model has 24 layers of width 1024 with 8 heads, and a vocabulary of 32,000. It
 bf16 autocast, with fused AdamW. A call is forward plus backward on 1 x 2048 tokens, with 16 heads of 128.
 """
 
+import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +20,7 @@ from benchmarks.kernels.check import Check
 from benchmarks.kernels.problem import Problem
 from benchmarks.kernels.rows import select
 from benchmarks.kernels.sides import SIDES
-from benchmarks.report import FOLDER, machine_line, markdown_table
+from benchmarks.report import FOLDER, machine_line, markdown_table, ratio_in_turns
 
 VOCABULARY, BATCH, LENGTH = 32_000, 4, 4096
 MODELS = ("rope", "path", "path_fox", "gated_deltanet*3,rope")
@@ -28,16 +29,32 @@ CALLS = {
     "path_attention": ("path-d128-8x4096", "seqmix"),
     "delta_rule": ("gdn-d128-8x4096", "seqmix"),
 }
+TURNS = 5
 CUDA = torch.device("cuda")
 
+Call = Callable[[], object]
 
-def _figures(call: Callable[[], object], host_ms: Callable[[], float]) -> Record:
-    for _ in range(3):
-        call()
-    cost = {**timing.cost(call, CUDA), "host_ms": host_ms()}
-    kernels = timing.profile(call, CUDA)
-    totals = {key: sum(kernel[key] for kernel in kernels) for key in ("ms", "launches")}
-    return {**cost, "kernel_ms": totals["ms"], "launches": totals["launches"]}
+
+def in_turns(calls: Mapping[str, tuple[Call, Call]], host_repeats: int) -> Record:
+    """Each name's figures, from its timed call and its call for the host's time.
+
+    The calls take turns, since a host's speed drifts within seconds. The profiler comes last: it stays
+    attached, and slows every later launch.
+    """
+    figures: Record = {name: {"ms": [], "host_ms": []} for name in calls}
+    for name in list(calls) * TURNS:
+        (call, short), own = calls[name], figures[name]
+        for _ in range(3):  # until its plan is recorded, and its launches are encoded
+            short()
+        own["host_ms"].append(timing.host_ms(short, host_repeats))
+        cost = timing.cost(call, CUDA)
+        own["ms"].append(cost["ms"])
+        own["peak_bytes"] = cost["peak_bytes"]
+    for name, (call, _) in calls.items():
+        kernels = timing.profile(call, CUDA)
+        figures[name]["kernel_ms"] = sum(kernel["ms"] for kernel in kernels)
+        figures[name]["launches"] = sum(kernel["launches"] for kernel in kernels)
+    return {"rows": figures}
 
 
 def _trainer(layer_types: str, num_layers: int) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -61,58 +78,66 @@ def _trainer(layer_types: str, num_layers: int) -> Callable[[torch.Tensor], torc
     return step
 
 
-def training_step(layer_types: str) -> Record:
+def training_steps() -> Record:
     """The host's time is taken on one row of 1024 tokens, where it never waits for the GPU."""
-    step, ids = _trainer(layer_types, 24), torch.randint(VOCABULARY, (BATCH, LENGTH + 1), device=CUDA)
-    first_loss = step(ids)
-    figures = _figures(partial(step, ids), partial(timing.host_ms, partial(step, ids[:1, :1025]), repeats=1))
-    if not step(ids) < first_loss:
-        raise ArithmeticError("the loss on a repeated batch did not fall")
-    return figures
+    ids = torch.randint(VOCABULARY, (BATCH, LENGTH + 1), device=CUDA)
+    steps = {name: _trainer(name, 24) for name in MODELS}
+    for name, step in steps.items():
+        first, *_, last = (step(ids) for _ in range(5))
+        if not last < first:
+            raise ArithmeticError(f"{name}'s loss on a repeated batch did not fall")
+    calls = {name: (partial(step, ids), partial(step, ids[:1, :1025])) for name, step in steps.items()}
+    return in_turns(calls, host_repeats=1)
 
 
 def _problem(name: str) -> Problem:
     return Problem.draw(replace(select([CALLS[name][0]])[0], batch=1, length=2048), CUDA)
 
 
-def short_call(name: str) -> Record:
-    problem, side = _problem(name), SIDES[CALLS[name][1]]
-    if wrong := Check(problem).judge(side)["over_limit"]:
-        raise ArithmeticError(f"over the limit: {', '.join(wrong)}")
-    call = problem.passes(side)["forward_backward"]
-    return _figures(call, partial(timing.host_ms, call))
+def short_calls() -> Record:
+    calls = {}
+    for name, (_, side) in CALLS.items():
+        problem = _problem(name)
+        if wrong := Check(problem).judge(SIDES[side])["over_limit"]:
+            raise ArithmeticError(f"{name} is over the limit: {', '.join(wrong)}")
+        call = problem.passes(SIDES[side])["forward_backward"]
+        calls[name] = call, call
+    return in_turns(calls, host_repeats=10)
+
+
+PARTS = {"training step": training_steps, "short call": short_calls}
 
 
 def _reach_kernels(name: str) -> None:
     if name in CALLS:
         _problem(name).passes(SIDES[CALLS[name][1]])["forward_backward"]()
     else:
-        _trainer(name, 4)(torch.zeros(1, LENGTH + 1, dtype=torch.int64, device=CUDA))
+        for shape in (BATCH, LENGTH + 1), (1, 1025):
+            _trainer(name, 4)(torch.zeros(shape, dtype=torch.int64, device=CUDA))
 
 
 def page(run: Record) -> str:
-    """A table of the models and one of the calls. Ratios are to the first row of each."""
+    """A table for each part. Ratios are to its first row's time in the same turn."""
     blocks = [machine_line(run)]
-    for title, names in ("training step", MODELS), ("short call", CALLS):
-        parts = {name: run["parts"][name] for name in names if "ms" in run["parts"].get(name, {})}
+    for title, part in run["parts"].items():
+        rows = part.get("rows", {})
         lines = [[title, "ms", "ratio", "kernels ms", "host ms", "launches", "GiB"]]
-        for name, part in parts.items():
-            ratio = part["ms"] / next(iter(parts.values()))["ms"]
-            figures = part["ms"], ratio, part["kernel_ms"], part["host_ms"]
-            cells = [f"{x:.2f}" if x < 10 else f"{x:.0f}" for x in figures]
-            lines.append(
-                [f"`{name}`", *cells, f"{part['launches']:.0f}", f"{part['peak_bytes'] / 2**30:.1f}"]
-            )
-        blocks += [markdown_table(lines)] if parts else []
+        for name, row in rows.items():
+            times = statistics.median(row["ms"]), row["kernel_ms"], statistics.median(row["host_ms"])
+            wall, *shares = (f"{x:.2f}" if x < 10 else f"{x:.0f}" for x in times)
+            ratio = ratio_in_turns(row["ms"], next(iter(rows.values()))["ms"])
+            counts = f"{row['launches']:.0f}", f"{row['peak_bytes'] / 2**30:.1f}"
+            lines.append([f"`{name}`", wall, ratio, *shares, *counts])
+        blocks += [markdown_table(lines)] if rows else []
     return "\n\n".join(blocks) + "\n"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    chosen, run, destination = start("steps", __doc__, [*CALLS, *MODELS], argv)
-    warmup.warm([warmup.Job(name, partial(_reach_kernels, name)) for name in chosen], 8, timeout=300)
-    for name in chosen:  # Each has its own process: torch's profiler stays attached to CUDA once it has run.
-        part = partial(short_call if name in CALLS else training_step, name)
-        run_parts({name: part}, run, destination, timeout=300)
+    chosen, run, destination = start("steps", __doc__, PARTS, argv)
+    jobs = [warmup.Job(name, partial(_reach_kernels, name)) for name in (*CALLS, *MODELS)]
+    warmup.warm(jobs, 4, timeout=300)
+    for name in chosen:  # Each needs a process that has not been profiled.
+        run_parts({name: PARTS[name]}, run, destination, timeout=300)
     (FOLDER / "steps.md").write_text(page(run))
     return exit_status(run)
 
