@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 
 # The long ones give PaTH's tree six levels, and make the delta rule split a sequence. Its backward has
-# segments of 1024 tokens.
+# segments of 1024 tokens, and only with many rows does one program scan a whole state.
 _LAYER_OP_LAYOUTS = (Layout("dense", 1100, batch=2), Layout("packed", 1100, packed=True))
 _SOFTMAX_LAYOUTS = (
     Layout("dense", 300, "random", batch=2),
@@ -45,7 +45,7 @@ _SOFTMAX_LAYOUTS = (
     Layout("window", 700, window=200),
 )
 _LINEAR_LAYOUTS = (
-    Layout("dense", 300, batch=2),
+    Layout("dense", 300, batch=40),
     Layout("long", 4200, "random", halve_beta=True, normalize_qk=True),
     Layout("long, states", 4200, halve_beta=True, states=True),
     Layout(
@@ -69,7 +69,7 @@ _EXTRAS = {"short_convolution": "unit length", "rotation": "stream", "delta_gate
 HEADS = 2
 
 # The torch backend has no splits to reach, and the recurrence is slow.
-_CPU_LENGTH = 300
+_CPU_LENGTH, _CPU_BATCH = 300, 2
 
 
 class Finding(NamedTuple):
@@ -106,7 +106,9 @@ class Case:
 
     def _measure(self, layout: Layout, device: torch.device, backend: str) -> Iterator[Finding]:
         if backend == "torch":
-            layout = layout._replace(length=min(layout.length, _CPU_LENGTH))
+            layout = layout._replace(
+                length=min(layout.length, _CPU_LENGTH), batch=min(layout.batch, _CPU_BATCH)
+            )
         inputs, options = self._inputs(layout, device), self._options(layout, device)
         results, upstream = accuracy.differentiate(
             lambda leaves: accuracy.call(self.op, leaves, backend=backend, **options), inputs

@@ -31,6 +31,7 @@ class Call(NamedTuple):
     key_size: int
     value_size: int
     full: bool  # with every option: a gate, grouped heads, packing, pruning, sinks, a cap, rollback and so on
+    sequences: int = 1  # that share the tokens
 
     def __call__(self):
         dtype = PRECISIONS[self.precision]
@@ -44,6 +45,8 @@ class Call(NamedTuple):
                 return
             layout = _layout(self.op, self.key_size, self.value_size, self.full, dtype)
             leaves = {name: torch.empty_like(x, device="cpu").requires_grad_() for name, x in layout.items()}
+            if self.sequences > 1 and not self.full:
+                leaves = {name: x.view(self.sequences, -1, *x.shape[2:]) for name, x in leaves.items()}
             results = accuracy.call(self.op, leaves, backend="triton", **self._options())
             outputs = [y for name, y in results.items() if name != "state"]
             torch.autograd.backward(outputs, [y.detach() for y in outputs])
@@ -51,7 +54,7 @@ class Call(NamedTuple):
     def _options(self):
         if not self.full or self.op == "rms_norm":
             return {}
-        options = {"cu_seqlens": torch.tensor([0, _LENGTH], dtype=torch.int32)}
+        options = {"cu_seqlens": torch.linspace(0, _LENGTH, self.sequences + 1, dtype=torch.int32)}
         if self.op in accuracy.LINEAR_OPS:
             return options | {"normalize_qk": True}
         if self.op == "short_convolution":
@@ -101,7 +104,10 @@ def every_call(precision, full):
     widths = (128, 1024, backends._FUSED_LIMIT) if precision == "float32" else (128,)
     shapes += [(op, size, size) for op in ("short_convolution", "rms_norm") for size in widths]
     shapes += [(op, 128, 128) for op in _ON_SLICES]
-    return [Call(op, precision, *pair, full) for op, *pair in shapes]
+    calls = [Call(op, precision, *pair, full) for op, *pair in shapes]
+    if precision == "bfloat16":  # Enough sequences to fill the GPU take wider scans than one does.
+        calls.append(Call("delta_rule", precision, 128, 128, full, sequences=128))
+    return calls
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import torch
 
 from seqmix import ops
 from seqmix.ops.kernels import configs
+from seqmix.ops.linear.kernels import scans
 from seqmix.ops.linear.kernels.configs import SEGMENT
 from seqmix.testing.accuracy import exact_results
 from tests.ops import test_extremes, test_isolation, test_laws, test_pytorch, test_replay
@@ -56,6 +57,26 @@ def test_the_states_gradient_in_the_room_of_dq_and_dk_stays_in_its_document(case
     results, _ = case.run(inputs, **options)
     for name, x in tokens(expected, 5, 135).items():
         assert torch.equal(results[name][:, 5:135], x), name
+
+
+@each_case(
+    lambda case: case.op == DELTA and case.gated and case.sizes == (64, 128),
+    op=(DELTA, "mamba2"),
+    sizes=[(64, 128), (128, 128)],
+    gated=BOTH,
+    bounded=True,
+)
+@pytest.mark.parametrize("states", [0, 2])
+def test_only_a_gpu_with_room_to_spare_scans_in_narrow_tiles(case, states, monkeypatch):
+    length, gpu, tiles = 70 if case.interpreted else 2 * SPAN + 70, configs.gpu_of(DEVICE), []
+    inputs = case.inputs(length, "random", states=states, halve_beta=True)
+    options = {"cu_seqlens": boundaries(0, 3, length), "output_final_state": bool(states)}
+    launch = scans.launch
+    monkeypatch.setattr(scans, "launch", lambda *a, **k: tiles.append(k["TILE"]) or launch(*a, **k))
+    case.check(inputs, "random", halve_beta=True, **options)
+    monkeypatch.setattr(configs, "gpu_of", lambda device: gpu._replace(multiprocessors=2))
+    case.check(inputs, "random", halve_beta=True, **options)
+    assert tiles == [64, 64, 128, 128]
 
 
 @each_case()

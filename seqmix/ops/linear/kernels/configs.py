@@ -16,6 +16,7 @@ DECODE = LaunchConfig(1, tile=512, registers=64)  # its tile counts entries of t
 SEGMENT = 16  # chunks
 SEGMENT_BACKWARD = LaunchConfig(4, 2, 64, registers=ALL_REGISTERS)
 GATE_SUMS = LaunchConfig(1)
+NARROW_SCAN = LaunchConfig(4, 3, 64)
 
 
 class ScanConfigs(NamedTuple):
@@ -53,6 +54,15 @@ def takes_segments(gpu: Gpu, formats: Formats, inputs: LinearInputs) -> bool:
     dtype = torch.float16 if triton.knobs.runtime.interpret else torch.bfloat16
     fits = gpu.is_hopper and inputs.k.dtype == dtype and formats.value_size <= 128
     return fits and inputs.erase is None and not gates_channels(inputs)
+
+
+def takes_narrow_scans(gpu: Gpu, formats: Formats, inputs: LinearInputs, states: int) -> bool:
+    """Whether two programs share each of the ``states`` that are scanned at once.
+
+    A chunk then takes two thirds of the time, as long as each program has a multiprocessor to itself.
+    """
+    fits = formats.key_size <= formats.value_size == 2 * NARROW_SCAN.tile
+    return fits and takes_segments(gpu, formats, inputs) and 2 * states <= gpu.multiprocessors
 
 
 def bounded_dtype(formats: Formats) -> tl.dtype:

@@ -17,10 +17,12 @@ from seqmix.ops.linear.arguments import LinearInputs, LinearOptions, gates_chann
 from seqmix.ops.linear.kernels.channel_forward import linear_fwd_chunk
 from seqmix.ops.linear.kernels.chunk_forward import FACTORS, Chunks, delta_fwd_chunk
 from seqmix.ops.linear.kernels.configs import (
+    NARROW_SCAN,
     SEGMENT,
     bounded_dtype,
     formats_of,
     linear_configs,
+    takes_narrow_scans,
     takes_segments,
 )
 from seqmix.ops.linear.kernels.layout import Sizes, prepare_chunk_indices, slot_count
@@ -127,6 +129,9 @@ class LinearCall:
             rows = floats[self.slots * heads * FACTORS.value :]
             summaries = rows.view(-1, formats.key_size, formats.value_size + formats.key_size)
         self.segments = Segments(*rest) if rest and not self.by_channel else None
+        sequences, parts, scans = sequence_count(inputs), max(parts, 1), self.configs.scans
+        if takes_narrow_scans(gpu, formats, inputs, sequences * parts * heads):
+            scans = scans._replace(forward=NARROW_SCAN, backward=NARROW_SCAN)
         self.scans = Scans(
             Vectors(rest[0].view(-1, formats.key_size), *rest[1:])
             if self.by_channel
@@ -134,7 +139,7 @@ class LinearCall:
             self.chunks,
             summaries,
             None if cu_seqlens is None else pad_aligned(cu_seqlens.int()),
-            *(sequence_count(inputs), max(parts, 1), self.sizes, formats, self.configs.scans),
+            *(sequences, parts, self.sizes, formats, scans),
         )
 
     def forward(self) -> tuple[Tensor, Tensor]:
