@@ -43,11 +43,14 @@ from seqmix.ops.linear.kernels.scan import factor_row
 
 
 @triton.jit
-def _wide(x: Tile) -> Tile:
-    """``x`` in float32, afresh. The compiler would keep one copy, in twice the registers, for all uses."""
+def _wide(x: Tile, like: Tile) -> Tile:
+    """``x`` in float32, afresh, and in the registers' layout of the float32 ``like``.
+
+    The compiler would keep one copy, in twice the registers, for all uses.
+    """
     if COMPILED:
         widen: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
-        x = tl.inline_asm_elementwise(widen, "=r,=r,r", [x], tl.float32, False, 2)
+        x = tl.inline_asm_elementwise(widen, "=r,=r,r,r,r", [x, like], tl.float32, False, 2)
     return x
 
 
@@ -132,8 +135,8 @@ def delta_bwd_segment(
             dL = _lower(exact, 0, DTYPE)
         keys = tl.trans(load_tokens(k, place, key_column).to(DTYPE))
         if GATED and dv_desc is not None:
-            lost = _lower((exact - _wide(dL)) * tl.dot(tl.trans(keys), keys), 0, DTYPE)
-            tl.store(own_sums + LOST * CHUNK, tl.sum(_wide(lost), 1))
+            lost = _lower((exact - _wide(dL, exact)) * tl.dot(tl.trans(keys), keys), 0, DTYPE)
+            tl.store(own_sums + LOST * CHUNK, tl.sum(_wide(lost, exact), 1))
 
         # A tile that only products read would get a second buffer, and then one program would fill the chip.
         rounded = laid_like(laid_like(downcast(state, DTYPE), u), do)
@@ -144,12 +147,12 @@ def delta_bwd_segment(
             d_e = tl.dot(rounded, tl.trans(dv)) * -factor_row(factor_rows, index, RECALL)
         d_q = tl.dot(keys, tl.trans(dA), d_q)
         queries = tl.trans(load_tokens(q, place, key_column).to(DTYPE))
-        reads, d_q = d_q * _wide(queries), downcast(d_q, DTYPE)
+        reads, d_q = d_q * _wide(queries, d_q), downcast(d_q, DTYPE)
         if dv_desc is not None:
             d_e = tl.dot(keys, tl.trans(dL), d_e)
-            reads += d_e * _wide(keys)
+            reads += d_e * _wide(keys, d_e)
             if GATED:
-                reads -= _wide(lost)
+                reads -= _wide(lost, reads)
             d_e = downcast(d_e, DTYPE)
         if GATED:
             tl.store(own_sums + READS * CHUNK, tl.sum(reads, 0))
@@ -164,7 +167,7 @@ def delta_bwd_segment(
         of_state = tl.sum(state * d_state, 1)
         write = factor_row(factor_rows, index, LEAST_WRITE)
         d_k = tl.dot(d_state, tl.trans(u)) * write
-        wide = _wide(laid_like(keys, d_k))
+        wide = _wide(keys, d_k)
         if GATED:
             tl.store(own_sums + OF_STATE * CHUNK, of_state + tl.sum(d_k * wide, 1))
         state = tl.dot(downcast(wide * write, DTYPE), u, state)
@@ -172,4 +175,4 @@ def delta_bwd_segment(
         if dv_desc is not None:
             d_k = tl.dot(keys, dL, d_k)
         _store(dqk, place, 1, column, downcast(d_k, DTYPE) if dv_desc is None else downcast(d_k, DTYPE) + d_e)
-        tl.store(own_sums + WRITTEN * CHUNK, tl.sum(d_k * _wide(keys), 0))
+        tl.store(own_sums + WRITTEN * CHUNK, tl.sum(d_k * _wide(keys, d_k), 0))
