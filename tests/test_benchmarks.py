@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend
 
-from benchmarks import report
+from benchmarks import report, steps
 from benchmarks.harness import results
 from benchmarks.harness.warmup import Claims
 from benchmarks.harness.worker import JobFailed, Worker
@@ -293,3 +293,24 @@ def test_a_side_counts_on_its_best_triton_but_ours_must_pass_on_all():
     wrong = {"status": "wrong"}
     assert run._fastest([slow, wrong, fast], is_ours=False) == fast | {"others": [slow, wrong]}
     assert run._fastest([fast, wrong], is_ours=True)["status"] == "wrong"
+
+
+def test_steps_take_turns_and_are_compared_within_each(monkeypatch):
+    times, order = iter([10, 20, 20, 30]), []
+
+    def cost(call, device):
+        call()
+        return {"ms": next(times), "peak_bytes": 2**30}
+
+    monkeypatch.setattr(steps, "TURNS", 2)
+    monkeypatch.setattr(steps, "machine_line", lambda run: "")
+    monkeypatch.setattr(steps.timing, "cost", cost)
+    monkeypatch.setattr(steps.timing, "host_ms", lambda *_: 5)
+    monkeypatch.setattr(
+        steps.timing, "profile", lambda *_: order.append("p") or [{"ms": 1, "launches": 3}] * 2
+    )
+    part = steps.in_turns({name: (partial(order.append, name), int) for name in "ab"}, host_repeats=1)
+    assert "".join(order) == "ababpp"
+    assert "| `b` | 25 | 1.75 (1.50 to 2.00) | 2.00 | 5.00 | 6 | 1.0 |" in steps.page(
+        {"parts": {"step": part}}
+    )
