@@ -1,7 +1,7 @@
 """A training step and generation of a random Qwen3.5-0.8B, stock and on seqmix, with the same bf16 weights.
 
-The sides are the stock model on transformers' own PyTorch code, that on flash-linear-attention, `speed_up()`
-and `swap_mixers`. Each is first compared with the stock model in float32. Exits with 1 if one fails.
+The sides are `stock`, on transformers' own PyTorch code; `fla`, that on flash-linear-attention; `speed_up`
+and `swapped`. Each is first compared with the stock model in float32. Exits with 1 if one fails.
 """
 
 import argparse
@@ -218,11 +218,11 @@ def page(run: Record) -> str:
         if any(cells := _training_cells(trained) + _generation_cells(generated, side)):
             rows.append([title, *cells])
     setting = (
-        f"{report.machine_line(run)} A step is forward, backward and AdamW on {shape['batch']} x "
+        f"{report.machine_line(run)} A step is forward, backward and AdamW in bf16 on {shape['batch']} x "
         f"{shape['length']} tokens, and its peak is above the weights and the optimiser. The error is that "
-        f"of the logits, relative to the stock model's in float32. `generate` continues {shape['prompts']} "
-        f"prompts of {shape['prompt_length']} tokens, on each side in turn. The ratio is to "
-        "flash-linear-attention's time in the same turn: the median, the least and the most."
+        f"of its logits, relative to the stock model's in float32. `generate` adds {shape['new_tokens']} "
+        f"tokens to {shape['prompts']} x {shape['prompt_length']}, on each side in turn. The last column is "
+        "a token's time over flash-linear-attention's in the same turn: the median, the least and the most."
     )
     failures = [f"- `{name}: {part['reason']}`" for name, part in parts.items() if part["status"] != "ok"]
     return "\n\n".join(filter(None, [setting, report.markdown_table(rows), "\n".join(failures)])) + "\n"
@@ -231,7 +231,7 @@ def page(run: Record) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.qwen", description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help="names or glob patterns, as 'train-*' (default: all)")
+    add("parts", nargs="*", metavar="PART", help="glob patterns of: generate; train-SIDE (default: all)")
     add("--out", type=Path, help="the JSON file to write (default: a new one in benchmarks/results)")
     add("--table", type=Path, help="a Markdown file for the table, which is also printed")
     add("--from", dest="source", type=Path, metavar="JSON", help="measure nothing: make this run's table")
@@ -247,7 +247,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(str(error))
 
     if args.source:
-        run = results.load(args.source)
+        if not args.source.is_file() or (run := results.load(args.source)).get("suite") != "qwen":
+            parser.error(f"{args.source} is not a result file of this benchmark")
     else:
         if not args.trial and not torch.cuda.is_available():
             parser.error("no CUDA device; to try the command without one, add --trial")

@@ -56,8 +56,8 @@ def setting(run: Record) -> str:
         for side, result in row["sides"].items()
         if "triton" in result
     )
-    counts = ", ".join(f"{side} on {version} in {count}" for (side, version), count in sorted(used.items()))
-    tritons = f" The rows, by their Triton: {counts}." if len({version for _, version in used}) > 1 else ""
+    counts = ", ".join(f"{side} on {version} for {n}" for (side, version), n in sorted(used.items()))
+    tritons = f" Triton: {counts} of the rows." if len({version for _, version in used}) > 1 else ""
     return (
         f"{machine_line(run)}{tritons} Times are medians, in bf16. Memory is the peak above the inputs."
         f"{rates if any(row['attention_flops'] for row in run['rows']) else ''}\n"

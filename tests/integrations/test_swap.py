@@ -338,3 +338,11 @@ def test_the_benchmarks_sides_generate_in_turns_and_are_compared_within_each(mon
     figures = {"status": "ok"} | qwen.generation(["fla", "swapped"], qwen.TRIAL)
     page = qwen.page({"shape": vars(qwen.TRIAL), "parts": {"generate": figures}})
     assert page.endswith("| `swap_mixers` |  |  |  | 2.0 | 6.5 | 1.00 (0.75 to 1.25) |\n")
+
+
+def test_the_benchmark_makes_tables_only_of_its_own_results(tmp_path, capsys):
+    (tmp_path / "steps.json").write_text('{"suite": "steps"}')
+    for name in "steps.json", "missing.json":
+        with pytest.raises(SystemExit):
+            qwen.main(["--from", str(tmp_path / name)])
+        assert f"{name} is not a result file" in capsys.readouterr().err
