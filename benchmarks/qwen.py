@@ -238,8 +238,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--timeout", type=float, default=180, help="seconds for the warm-up or a part (default: %(default)s)")
     add("--trial", action="store_true", help="try the command on the CPU, at tiny sizes")
     args = parser.parse_args(argv)
-    # The slowest side comes last, so that a run which is cut short has the others.
     parts: dict[str, Callable[..., Record]] = {"generate": partial(generation, list(SIDES))}
+    # The slowest side comes last, so that a run which is cut short has the others.
     parts |= {f"train-{side}": partial(training, side) for side in reversed(SIDES)}
     try:
         chosen = choose(parts, args.parts)

@@ -106,14 +106,16 @@ def short_calls() -> Record:
 
 
 PARTS = {"training step": training_steps, "short call": short_calls}
+ROWS = {"training step": MODELS, "short call": tuple(CALLS)}
 
 
 def _reach_kernels(name: str) -> None:
     if name in CALLS:
         _problem(name).passes(SIDES[CALLS[name][1]])["forward_backward"]()
     else:
+        step = _trainer(name, 4)
         for shape in (BATCH, LENGTH + 1), (1, 1025):
-            _trainer(name, 4)(torch.zeros(shape, dtype=torch.int64, device=CUDA))
+            step(torch.zeros(shape, dtype=torch.int64, device=CUDA))
 
 
 def page(run: Record) -> str:
@@ -134,7 +136,7 @@ def page(run: Record) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     chosen, run, destination = start("steps", __doc__, PARTS, argv)
-    jobs = [warmup.Job(name, partial(_reach_kernels, name)) for name in (*CALLS, *MODELS)]
+    jobs = [warmup.Job(name, partial(_reach_kernels, name)) for part in chosen for name in ROWS[part]]
     warmup.warm(jobs, 4, timeout=300)
     for name in chosen:  # Each needs a process that has not been profiled.
         run_parts({name: PARTS[name]}, run, destination, timeout=300)

@@ -129,7 +129,7 @@ def _fastest(tries: list[Record], is_ours: bool) -> Record:
     failed = [x for x in tries if x["status"] != "ok"]
     best, *others = failed + passed if is_ours else passed + failed
     if others:
-        best["others"] = others
+        best["others"] = others  # in place, since its profile is added later
     return best
 
 
